@@ -1,0 +1,17 @@
+"""What can go wrong, by name."""
+
+
+class Unsupported(Exception):
+    """An op or a region is outside what the kernels can express. The message is the reason in the report."""
+
+
+class BuildError(RuntimeError):
+    """A supported region did not become a kernel."""
+
+
+class BuildWarning(UserWarning):
+    """A supported region did not become a kernel, and was left to Inductor."""
+
+
+class SimulationError(RuntimeError):
+    """A kernel did something in the simulator that would be undefined on a GPU."""

@@ -1,0 +1,1 @@
+"""Where the backend meets Inductor. No other package imports `torch._inductor`."""

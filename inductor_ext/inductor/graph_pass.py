@@ -1,0 +1,95 @@
+"""The pass that Inductor runs on every forward and backward graph."""
+
+import functools
+import hashlib
+import logging
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph
+
+import inductor_ext.inductor.lowering
+import schedules
+from inductor_ext import pipeline
+from inductor_ext.errors import BuildError, BuildWarning, Unsupported
+from inductor_ext.options import Options
+from inductor_ext.regions import op
+from inductor_ext.regions.claims import Claims, Declined, TargetOf
+from inductor_ext.regions.matmul import allows_tf32
+from inductor_ext.regions.nodes import source_line
+from inductor_ext.regions.region import Region
+from inductor_ext.runtime.devices import chip_of
+from schedules.target import Target, UnsupportedChip, target_for, target_named
+
+log = logging.getLogger(__name__)
+
+
+def take_regions(graph: Graph, target_of: TargetOf, options: Options) -> list[Declined]:
+    """Replace regions by launches and build their kernels. If one does not build, start over without it."""
+    failed: dict[Region, str] = {}
+    while True:
+        claims = Claims(graph, target_of, options, config.emulate_precision_casts, failed)
+        claims.claim_all()
+        launches = {
+            op.loads(node.args[0]): node for node in graph.find_nodes(op="call_function", target=op.LAUNCH)
+        }
+        errors = pipeline.build_all(launches, threads=config.compile_threads or os.cpu_count() or 1)
+        if not errors:
+            return claims.declined
+        for spec, error in errors.items():
+            failed[spec.region] = f"{spec.name} failed to build: {error}"
+            message = f"{failed[spec.region]}\nIt comes from {source_line(launches[spec])}"
+            if options.claim == "all":
+                raise BuildError(message) from error
+            warnings.warn(f"{message}\nInductor compiles it instead.", BuildWarning, stacklevel=2)
+        claims.surgeon.undo()
+
+
+def device_target(device: torch.device, options: Options) -> Target:
+    if device.type == "cuda":
+        try:
+            return target_for(chip_of(device))
+        except UnsupportedChip as error:
+            raise Unsupported(str(error)) from None
+    if device.type == "cpu" and options.simulate:
+        return target_named(options.simulate)
+    raise Unsupported(
+        f"it is on {device.type}" + ", and the option simulate is not set" * (device.type == "cpu")
+    )
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for package in (Path(inductor_ext.__file__).parent, Path(schedules.__file__).parent):
+        for file in sorted([*package.rglob("*.py"), *package.rglob("*.toml")]):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+class RegionPass(CustomGraphPass):
+    def __init__(
+        self, options: Options, earlier: Sequence[Callable[[Graph], Any]], targets: Sequence[Target]
+    ) -> None:
+        """`earlier` are the user's own passes for the same hook, and `targets` those of the graph's devices."""
+        self._options, self._earlier, self._targets = options, earlier, targets
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self._earlier:
+            each(graph)
+        for declined in take_regions(
+            graph, functools.partial(device_target, options=self._options), self._options
+        ):
+            log.info("left %s to Inductor: %s (%s)", declined.op, declined.reason, declined.source_line)
+
+    def uuid(self) -> str | None:
+        """Inductor's caches key on this. None turns them off, as a user's pass without a uuid would."""
+        theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
+        chips = [target.chip for target in self._targets]
+        return repr((_source_digest(), self._options, chips, allows_tf32(), theirs)) if all(theirs) else None

@@ -1,0 +1,73 @@
+"""Lower the launch op: Inductor allocates the outputs, and the wrapper gets one line that calls the kernel."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from inductor_ext.regions import op
+from inductor_ext.regions.notation import evaluate
+
+
+class Launch(ir.ExternKernel):
+    """To the scheduler, a kernel that reads its inputs and overwrites its outputs."""
+
+    def __init__(
+        self, spec: str, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sequence[Any]
+    ) -> None:
+        layout = ir.NoneLayout(device=outputs[0].get_device())
+        super().__init__(None, layout, self.unwrap_storage([*inputs, *outputs]), constant_args=tuple(sizes))
+        self.spec = spec
+        self.mutation_outputs = [ir.MutationOutput(layout, output, self) for output in outputs]
+        V.graph.register_operation(self)
+
+    def get_outputs(self) -> list[ir.Buffer]:
+        return list(self.mutation_outputs)
+
+    def get_device(self) -> torch.device | None:
+        return self.layout.get_device()
+
+    def codegen(self, wrapper: Any) -> None:
+        # Specs of one region differ when they are for different chips or sizes.
+        name = f"{op.loads(self.spec).name}_{hashlib.sha256(self.spec.encode()).hexdigest()[:4]}"
+        defined = vars(wrapper).setdefault("inductor_ext_kernels", set())
+        if not defined:
+            wrapper.header.writeline("import inductor_ext.kernel")
+        if name not in defined:
+            defined.add(name)
+            wrapper.header.writeline(f"{name} = inductor_ext.kernel.Kernel({self.spec!r})")
+        tensors = "".join(f"{tensor.codegen_reference()}, " for tensor in self.inputs)  # type: ignore[union-attr]
+        sizes = "".join(f"{wrapper.codegen_python_sizevar(size)}, " for size in self.constant_args)
+        wrapper.writeline(f"{name}(({tensors.rstrip()}), ({sizes.rstrip()}))")
+
+
+@lowering.register_lowering(op.LAUNCH, type_promotion_kind=None)
+def _lower(spec: str, inputs: list[Any], sizes: list[Any]) -> list[Any]:
+    region, sizes = op.loads(spec).region, [sympy.sympify(size) for size in sizes]
+    values = region.bind([V.graph.sizevars.shape_env.create_symintnode(size, hint=None) for size in sizes])
+
+    def in_graph(exprs: Sequence[sympy.Expr]) -> list[sympy.Expr]:
+        results = (evaluate(expr, values) for expr in exprs)
+        return [sympy.Integer(each) if isinstance(each, int) else each.node.expr for each in results]
+
+    # The addresses were computed from these strides, so Inductor must not pad or reorder them.
+    inputs = [
+        ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(given), in_graph(tensor.strides))
+        for given, tensor in zip(inputs, region.inputs, strict=True)
+    ]
+    device = inputs[0].get_device()
+    outputs = [
+        lowering.empty_strided(
+            in_graph(tensor.shape),
+            in_graph(tensor.strides),
+            dtype=getattr(torch, tensor.dtype),
+            device=device,
+        )
+        for tensor in region.outputs
+    ]
+    Launch(spec, inputs, outputs, sizes)
+    return outputs

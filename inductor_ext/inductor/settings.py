@@ -1,0 +1,38 @@
+"""Sort `torch.compile`'s mode and options into ours and Inductor's."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from torch._inductor import config, list_mode_options
+
+from inductor_ext.options import Options
+
+
+def split_settings(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+    own = [field.name for field in dataclasses.fields(Options)]
+    given = {str(key).replace("-", "_"): value for key, value in (options or {}).items()}
+    inductors = {**(list_mode_options(mode) if mode else {}), **given}
+    ours = {key: inductors.pop(key) for key in own if key in inductors}
+    known = config._config  # type: ignore[attr-defined]
+    for key in inductors.keys() - known.keys():
+        nearest = difflib.get_close_matches(key, own, 1, 0.7) or difflib.get_close_matches(
+            key, [*own, *known], 1, 0
+        )
+        raise ValueError(f"unknown option {key!r}; did you mean {nearest[0]!r}?")
+    for key, value in inductors.items():
+        if config.get_type(key) is bool and not isinstance(value, bool):  # type: ignore[attr-defined]
+            raise ValueError(f"the option {key} is True or False, not {value!r}")
+    return Options(**ours), inductors
+
+
+def setting(patches: Mapping[str, Any], key: str) -> Any:
+    """One of Inductor's settings, as it will be during the compile."""
+    return patches.get(key, getattr(config, key, None))
+
+
+def users_passes(patches: Mapping[str, Any]) -> list[Any]:
+    """What the user has put on the hook that our pass needs."""
+    passes = setting(patches, "post_grad_custom_pre_pass") or []
+    return list(passes) if isinstance(passes, list | tuple) else [passes]

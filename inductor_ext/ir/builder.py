@@ -1,0 +1,158 @@
+"""Append ops to a program. Index arithmetic stays in sympy until an op needs it."""
+
+import collections
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+from sympy import Expr, Symbol
+
+from inductor_ext.ir.program import Block, Bound, Op, Shape, Type, Value, placeholder
+from inductor_ext.regions.index import expand, symbol
+from inductor_ext.regions.region import expressions, map_expressions
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    return tuple(max(extents) for extents in itertools.zip_longest(*shapes, fillvalue=1))
+
+
+class Builder:
+    def __init__(self, index_dtype: str) -> None:
+        self.index_dtype = index_dtype
+        self._ops: list[Op] = []
+        self._arguments: list[Value] = []
+        self._taken: collections.Counter[str] = collections.Counter()
+        self._named: dict[Symbol, Value] = {}
+        self._counters: list[Symbol] = []
+
+    def finish(self) -> Block:
+        return Block(tuple(self._arguments), tuple(self._ops))
+
+    def value(self, name: str, type: Type) -> Value:
+        self._taken[name] += 1
+        value = Value(name if self._taken[name] == 1 else f"{name}_{self._taken[name]}", type)
+        self._named[symbol(value.name)] = value
+        return value
+
+    def argument(self, name: str, type: Type) -> Value:
+        self._arguments.append(self.value(name, type))
+        return self._arguments[-1]
+
+    def emit(self, name: str, type: Type, opcode: str, *operands: Value, attribute: Any = None) -> Value:
+        self._ops.append(Op(opcode, operands, (self.value(name, type),), attribute))
+        return self._ops[-1].results[0]
+
+    def _bind(self, attribute: Any, first: int = 0) -> tuple[tuple[Value, ...], Any, Shape]:
+        """The values that some expressions name, those expressions in placeholders, and their shape."""
+        names = sorted(set().union(*(expr.free_symbols for expr in expressions(attribute))), key=str)
+        renamed = {name: placeholder(first + position) for position, name in enumerate(names)}
+        operands = tuple(self._named[name] for name in names)
+        shape = broadcast_shapes(*(operand.type.shape for operand in operands))
+        return operands, map_expressions(attribute, lambda expr: expr.xreplace(renamed)), shape
+
+    # Indices
+
+    def as_index(self, value: Value) -> Expr:
+        return symbol(self.cast(value, self.index_dtype, value.name).name)
+
+    def program_id(self) -> Expr:
+        return self.as_index(self.emit("block", Type("int32"), "program_id"))
+
+    def lanes(self, name: str, count: int, dim: int) -> Expr:
+        """0 to count - 1 along one dimension of a matrix."""
+        return self.as_index(self.emit(name, Type("int32", (count, 1) if dim == 0 else (1, count)), "arange"))
+
+    def index(self, name: str, expr: Expr | int) -> Value:
+        expr = sympy.sympify(expr)
+        if expr.is_Symbol:
+            return self._named[expr]
+        if expr.is_Integer:
+            return self.constant(name, Type(self.index_dtype), str(expr))
+        operands, attribute, shape = self._bind(expr)
+        return self.emit(name, Type(self.index_dtype, shape), "index", *operands, attribute=attribute)
+
+    def let(self, name: str, expr: Expr) -> Expr:
+        """Compute an expression once, under a name."""
+        return expr if expr.is_Atom else symbol(self.index(name, expr).name)
+
+    def inside(self, name: str, bounds: Sequence[Bound]) -> Value | None:
+        """A mask, or None if there is nothing to check."""
+        if not bounds:
+            return None
+        operands, attribute, shape = self._bind(tuple(bounds))
+        if not operands:
+            holds = all(
+                bound.index >= 0 if bound.limit is None else bound.index < bound.limit for bound in bounds
+            )
+            return self.constant(name, Type("bool"), str(holds))
+        return self.emit(name, Type("bool", shape), "inside", *operands, attribute=attribute)
+
+    def offset(self, name: str, pointer: Value, elements: Expr) -> Value:
+        """The part that moves with a loop is added last, so that the rest can be hoisted."""
+        fixed, moving = expand(elements).as_independent(*self._counters, as_Add=True)
+        for part in (fixed, moving):
+            if part != 0:
+                operands, attribute, shape = self._bind(part, first=1)
+                type = Type(pointer.type.dtype, broadcast_shapes(pointer.type.shape, shape), pointer=True)
+                pointer = self.emit(name, type, "offset", pointer, *operands, attribute=attribute)
+        return pointer
+
+    # Values
+
+    def constant(self, name: str, type: Type, literal: str) -> Value:
+        return self.emit(name, type, "constant", attribute=literal)
+
+    def cast(self, value: Value, dtype: str, name: str) -> Value:
+        return (
+            value
+            if value.type.dtype == dtype
+            else self.emit(name, Type(dtype, value.type.shape), "cast", value)
+        )
+
+    def broadcast(self, value: Value, *shapes: Shape) -> Value:
+        type = Type(value.type.dtype, broadcast_shapes(value.type.shape, *shapes), value.type.pointer)
+        return value if type == value.type else self.emit(f"{value.name}_tile", type, "broadcast", value)
+
+    def apply(self, op: str, *operands: Value, dtype: str | None = None, name: str | None = None) -> Value:
+        shape = broadcast_shapes(*(operand.type.shape for operand in operands))
+        return self.emit(
+            name or f"{op}_v", Type(dtype or operands[-1].type.dtype, shape), "apply", *operands, attribute=op
+        )
+
+    def halves(self, tile: Value) -> tuple[Value, ...]:
+        rows, columns = tile.type.shape
+        type = Type(tile.type.dtype, (rows, columns // 2))
+        self._ops.append(Op("halves", (tile,), (self.value("left", type), self.value("right", type))))
+        return self._ops[-1].results
+
+    # Memory
+
+    def load(self, name: str, pointer: Value, mask: Value | None, shape: Shape = ()) -> Value:
+        masks = (mask,) if mask else ()
+        pointer = self.broadcast(pointer, shape, *(each.type.shape for each in masks))
+        return self.emit(name, Type(pointer.type.dtype, pointer.type.shape), "load", pointer, *masks)
+
+    def store(self, pointer: Value, value: Value, mask: Value | None) -> None:
+        rest = (value, mask) if mask else (value,)
+        self._ops.append(
+            Op("store", (self.broadcast(pointer, *(each.type.shape for each in rest)), *rest), ())
+        )
+
+    # Control
+
+    def loop(
+        self, name: str, stop: Expr, step: int, initial: Sequence[Value], body: Callable[..., Sequence[Value]]
+    ) -> tuple[Value, ...]:
+        """`body(counter, *carried)` returns the carried values for the next turn."""
+        limit = self.index(f"{name}_stop", stop)
+        counter = self.value(name, Type(self.index_dtype))
+        carried = tuple(self.value(value.name, value.type) for value in initial)
+        outer, self._ops = self._ops, []
+        self._counters.append(symbol(counter.name))
+        yields = tuple(body(self._counters[-1], *carried))
+        self._counters.pop()
+        block, self._ops = Block((counter, *carried), tuple(self._ops), yields), outer
+        results = tuple(self.value(value.name, value.type) for value in initial)
+        self._ops.append(Op("loop", (limit, *initial), results, step, block))
+        return results

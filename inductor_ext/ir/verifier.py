@@ -1,0 +1,79 @@
+"""Check that a program is well formed, so that a builder's mistake is named here and not by Triton."""
+
+from collections.abc import Callable
+
+from inductor_ext.ir.builder import broadcast_shapes
+from inductor_ext.ir.printer import print_op
+from inductor_ext.ir.program import Block, Op, Type, Value
+
+
+class InvalidProgram(ValueError):
+    pass
+
+
+def _fits(value: Value, into: Type) -> bool:
+    shape = value.type.shape
+    return not shape or (
+        len(shape) == len(into.shape) and all(a in (1, b) for a, b in zip(shape, into.shape, strict=True))
+    )
+
+
+def _elementwise(op: Op) -> bool:
+    result = op.results[0].type
+    shape = broadcast_shapes(*(operand.type.shape for operand in op.operands))
+    return shape == result.shape and all(_fits(operand, result) for operand in op.operands)
+
+
+def _access(pointer: Value, data: Value, masks: tuple[Value, ...]) -> bool:
+    return (
+        pointer.type.pointer
+        and pointer.type.dtype == data.type.dtype
+        and all(_fits(value, pointer.type) for value in (data, *masks))
+        and all(mask.type.dtype == "bool" for mask in masks)
+    )
+
+
+def _dot(op: Op) -> bool:
+    a, b, accumulator = (operand.type for operand in op.operands)
+    shapes_agree = a.shape[1] == b.shape[0] and accumulator.shape == (a.shape[0], b.shape[1])
+    return shapes_agree and a.dtype == b.dtype and accumulator == op.results[0].type
+
+
+def _loop(op: Op) -> bool:
+    assert op.body is not None
+    carried = op.operands[1:], op.body.arguments[1:], op.body.yields, op.results
+    return len({tuple(value.type for value in values) for values in carried}) == 1
+
+
+_RULES: dict[str, Callable[[Op], bool]] = {
+    "program_id": lambda op: not op.results[0].type.shape,
+    "arange": lambda op: sum(extent > 1 for extent in op.results[0].type.shape) <= 1,
+    "constant": lambda op: isinstance(op.attribute, str),
+    "index": _elementwise,
+    "inside": _elementwise,
+    "offset": lambda op: _elementwise(op) and op.operands[0].type.pointer,
+    "cast": _elementwise,
+    "apply": _elementwise,
+    "broadcast": lambda op: _fits(op.operands[0], op.results[0].type),
+    "halves": lambda op: op.operands[0].type.shape[1] == 2 * op.results[0].type.shape[1],
+    "dot": _dot,
+    "load": lambda op: _access(op.operands[0], op.results[0], op.operands[1:]),
+    "store": lambda op: _access(op.operands[0], op.operands[1], op.operands[2:]),
+    "loop": _loop,
+}
+
+
+def verify(block: Block, outer: frozenset[Value] = frozenset()) -> None:
+    defined = {*outer, *block.arguments}
+    for op in block.ops:
+        if missing := [value.name for value in op.operands if value not in defined]:
+            raise InvalidProgram(f"{missing[0]} is not defined at: {print_op(op)}")
+        if any(extent & (extent - 1) for result in op.results for extent in result.type.shape):
+            raise InvalidProgram(f"a tile's extents must be powers of two: {print_op(op)}")
+        if op.opcode not in _RULES or not _RULES[op.opcode](op):
+            raise InvalidProgram(f"the types do not fit the op: {print_op(op)}")
+        if op.body:
+            verify(op.body, frozenset(defined))
+        defined.update(op.results)
+    if missing := [value.name for value in block.yields if value not in defined]:
+        raise InvalidProgram(f"{missing[0]} is yielded but not defined")

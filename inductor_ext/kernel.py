@@ -1,0 +1,49 @@
+"""What Inductor's wrapper calls: one region, launched on a GPU or run in the simulator."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from inductor_ext import pipeline
+from inductor_ext.regions import op
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.specialise import specialise
+from inductor_ext.runtime.launch import Launch, device_launch
+from inductor_ext.simulate.interpreter import simulate
+from schedules.units import VECTOR_BYTES
+
+_REMEMBERED_LAUNCHES = 4096
+_address = torch.Tensor.data_ptr
+
+
+class Kernel:
+    def __init__(self, spec: str) -> None:
+        self._spec = op.loads(spec)
+        self._launch_for = functools.lru_cache(_REMEMBERED_LAUNCHES)(self._prepare)
+
+    def __call__(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
+        """`tensors` are the inputs and then the outputs. This runs on every launch, so it does little."""
+        addresses = [*map(_address, tensors)]
+        bits = 0
+        for address in addresses:
+            bits |= address
+        aligned = tuple(address % VECTOR_BYTES == 0 for address in addresses) if bits % VECTOR_BYTES else None
+        self._launch_for(sizes, aligned, tensors[0].get_device())(tensors, addresses)
+
+    def _prepare(self, sizes: tuple[int, ...], aligned: tuple[bool, ...] | None, device: int) -> Launch:
+        """Pick the variant that is true of these arguments, and build it if it is new."""
+        spec = self._spec
+        tensors = spec.region.tensors
+        # What was traced misaligned is never promised, so that such a graph needs only the one variant.
+        flags = [tensor.aligned and (aligned is None or aligned[i]) for i, tensor in enumerate(tensors)]
+        variant = specialise(spec.region, sizes, flags)
+        source, arguments = pipeline.build(spec, variant).source, variant.arguments(sizes)
+        grid = evaluate(source.grid, variant.region.bind(arguments))
+        if grid == 0:
+            return lambda tensors, addresses: None
+        if device < 0:
+            return lambda tensors, addresses: simulate(
+                source, grid, tensors, len(spec.region.inputs), arguments
+            )
+        return device_launch(source, spec.chip, device, grid, arguments)

@@ -1,0 +1,1 @@
+"""From an FX graph to regions: what each kernel computes, as data."""

@@ -1,0 +1,173 @@
+"""What may be fused with what: the rules that every kind of region grows by."""
+
+import heapq
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.regions.nodes import arguments, fake, is_tensor, op_name, tensor_inputs
+from inductor_ext.regions.pointwise import is_pointwise
+from inductor_ext.regions.sizes import Sizes
+from inductor_ext.regions.views import view_of, view_source
+
+MOST_NODES = 128
+"""A region takes at most this many consumers and this many producers, which keeps the pass linear."""
+
+_INLINED_BY_INDUCTOR = {
+    *("convert_element_type", "cat", "copy", "copy_", "constant_pad_nd", "gather", "index", "index_put"),
+    *("prepare_softmax_online", "slice_scatter", "select_scatter", "var", "fma", "cumsum"),
+}
+
+
+class Fusion:
+    """Facts about one graph, each worked out once."""
+
+    def __init__(self, graph: Graph, rounds_every_op: bool) -> None:
+        self.rounds_every_op = rounds_every_op
+        self._computable: dict[Node, bool] = {}
+        self._epochs: dict[Node, int] = {}
+        epoch = 0
+        for node in graph.nodes:
+            epoch += isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+            self._epochs[node] = epoch
+
+    def together(self, anchor: Node, node: Node) -> bool:
+        """Work does not move across a write to memory, or between annotated scopes such as streams."""
+        same_epoch = self._epochs.get(node) == self._epochs[anchor]
+        return same_epoch and (node.meta.get("custom") or {}) == (anchor.meta.get("custom") or {})
+
+    def computable(self, node: Node) -> bool:
+        """Whether a translator can evaluate a node at any index."""
+        if node not in self._computable:
+            self._computable[node] = _is_computable(node)
+        return self._computable[node]
+
+    def available(self, anchor: Node, node: Node, before: Node, excluded: Collection[Node]) -> bool:
+        """Whether a side input exists before some point, or can be computed from what does."""
+        pending, seen = [node], {node}
+        while pending:
+            node = pending.pop()
+            if node in excluded or len(seen) > MOST_NODES:
+                return False
+            if node < before:
+                continue
+            if not (self.computable(node) and self.together(anchor, node)):
+                return False
+            fresh = set(tensor_inputs(node)) - seen
+            pending += fresh
+            seen |= fresh
+        return True
+
+    def producers(
+        self, anchor: Node, members: Collection[Node], before: Node | None, kept: Collection[Node] = ()
+    ) -> set[Node]:
+        """The nodes that feed a region and are better computed in it than loaded.
+
+        Those are the ones that nothing else needs, which would otherwise cost a launch, the ones that
+        are free to repeat, and the ones that do not exist yet at `before`. Nodes in `kept` are loaded.
+        """
+        absorbed: set[Node] = set()
+        dying = set(members)
+        for node in _latest_first(members, absorbed):
+            if not (self.computable(node) and self.together(anchor, node)):
+                continue
+            required = before is not None and not node < before
+            optional = node not in kept and len(absorbed) < MOST_NODES
+            if all(user in dying for user in node.users) and optional:
+                dying.add(node)
+            if required or node in dying or (optional and _is_free(node)):
+                absorbed.add(node)
+        return absorbed
+
+    def views_behind(self, anchor: Node, node: Node) -> tuple[Node, list[Node]]:
+        """The tensor that a node is a view of, and the views on the way."""
+        views = []
+        while (source := view_source(node)) and self.computable(node) and self.together(anchor, node):
+            views.append(node)
+            node = source
+        return node, views
+
+
+def _latest_first(members: Collection[Node], absorbed: set[Node]) -> Iterator[Node]:
+    """The inputs of the members, and of whatever the caller adds to `absorbed`, users before sources."""
+    seen = set(members)
+    pending: list[_Latest] = []
+
+    def reach(user: Node) -> None:
+        for source in tensor_inputs(user):
+            if source not in seen:
+                seen.add(source)
+                heapq.heappush(pending, _Latest(source))
+
+    for member in members:
+        reach(member)
+    while pending:
+        node = heapq.heappop(pending).node
+        yield node
+        if node in absorbed:
+            reach(node)
+
+
+class _Latest:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def __lt__(self, other: "_Latest") -> bool:
+        return other.node < self.node
+
+
+def _is_computable(node: Node) -> bool:
+    name, sizes = op_name(node), Sizes()
+    if not view_source(node) and name not in ("iota", "cat"):
+        return is_pointwise(node)
+    try:
+        tensors = [sizes.tensor(each) for each in (node, *tensor_inputs(node)) if is_tensor(each)]
+        if name == "iota":
+            sizes.each(arguments(node)[key] for key in ("start", "step"))
+        elif name != "cat":
+            view_of(node, sizes)
+    except Unsupported:
+        return False
+    if name == "cat" and len({(tensor.dtype, len(tensor.shape)) for tensor in tensors}) > 1:
+        return False
+    return not any(0 in tensor.shape for tensor in tensors) and len(tensors) <= 5
+
+
+def _is_free(node: Node) -> bool:
+    """Views, constants and widening casts cost a region nothing, however many others use them."""
+    if op_name(node) == "convert_element_type":
+        return fake(node).element_size() >= fake(next(tensor_inputs(node))).element_size()
+    return view_source(node) is not None or op_name(node) in ("full", "iota")
+
+
+def inductor_would_inline(user: Node) -> bool:
+    """Whether Inductor can compute a pointwise operand inside this user, so that it never reaches memory."""
+    if view_source(user):
+        return all(inductor_would_inline(each) for each in user.users)
+    if not op_name(user):
+        return False
+    tags = getattr(user.target, "tags", ())
+    return torch.Tag.pointwise in tags or torch.Tag.reduction in tags or op_name(user) in _INLINED_BY_INDUCTOR
+
+
+def stored_for_others(members: Collection[Node]) -> list[Node]:
+    """The members that something outside reads, directly or through views that are members too."""
+    stored = set()
+    for node in members:
+        if any(user not in members for user in node.users):
+            while (source := view_source(node)) and source in members:
+                node = source
+            stored.add(node)
+    return sorted(stored)
+
+
+def ancestors(nodes: Iterable[Node], among: Collection[Node]) -> set[Node]:
+    """Some nodes, and all that they depend on within a set."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += (source for source in node.all_input_nodes if source in among)
+    return found

@@ -1,0 +1,59 @@
+"""The op that stands for one launch in an FX graph."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+
+from inductor_ext.regions import codec
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.region import Region
+from schedules.target import Chip
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that it takes to build a kernel. The wrapper carries it, since on a cache hit no pass runs."""
+
+    region: Region
+    chip: Chip
+    hints: tuple[int, ...]
+    """The sizes that the schedule is chosen for."""
+
+    @property
+    def name(self) -> str:
+        return codec.name_of(self.region)
+
+
+@functools.lru_cache(maxsize=4096)
+def dumps(spec: Spec) -> str:
+    """One line of JSON."""
+    fields = {"region": codec.encode(spec.region), "chip": asdict(spec.chip), "hints": spec.hints}
+    return json.dumps(fields, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=4096)
+def loads(text: str) -> Spec:
+    fields = json.loads(text)
+    return Spec(codec.decode(fields["region"]), Chip(**fields["chip"]), tuple(fields["hints"]))
+
+
+_library = torch.library.Library("inductor_ext", "DEF")
+_library.define("launch(str spec, Tensor[] inputs, SymInt[] sizes) -> Tensor[]")
+LAUNCH = torch.ops.inductor_ext.launch.default
+
+
+@torch.library.register_fake("inductor_ext::launch", lib=_library)
+def empty_outputs(spec: str, inputs: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+    region = loads(spec).region
+    values = region.bind(sizes)
+    return [
+        inputs[0].new_empty_strided(
+            [evaluate(extent, values) for extent in tensor.shape],
+            [evaluate(stride, values) for stride in tensor.strides],
+            dtype=getattr(torch, tensor.dtype),
+        )
+        for tensor in region.outputs
+    ]

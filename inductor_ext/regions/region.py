@@ -1,0 +1,201 @@
+"""A region: everything that one kernel computes, as frozen data.
+
+Its values form a scalar program over an iteration space. A value refers to earlier ones by position.
+Loads and stores carry their address and their whole mask, so views leave no other trace.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import sympy
+from sympy import Expr, Symbol
+
+from inductor_ext.regions.index import Index, Mask, Space, size_symbol, symbol
+
+BATCH, M, N, K = (symbol(name) for name in "bmnk")
+ROW, COLUMN = symbol("row"), symbol("column")
+
+
+@dataclass(frozen=True)
+class Axis:
+    symbol: Symbol
+    extent: Expr
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    shape: Index
+    strides: Index
+    aligned: bool = True
+    """Its first element lies on a 16-byte boundary."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """An element of an input, or zero where the mask is false."""
+
+    dtype: str
+    input: int
+    address: Expr
+    mask: Mask
+    args: tuple[()] = ()
+
+
+@dataclass(frozen=True)
+class Constant:
+    dtype: str
+    literal: str
+    """As text, which keeps NaN equal to itself and -0.0 apart from 0.0."""
+    args: tuple[()] = ()
+
+
+@dataclass(frozen=True)
+class Position:
+    """An index expression used as a number."""
+
+    dtype: str
+    index: Expr
+    args: tuple[()] = ()
+
+
+@dataclass(frozen=True)
+class Inside:
+    """Whether a mask is true."""
+
+    mask: Mask
+    dtype: str = "bool"
+    args: tuple[()] = ()
+
+
+@dataclass(frozen=True)
+class Cast:
+    dtype: str
+    args: tuple[int]
+
+
+@dataclass(frozen=True)
+class Apply:
+    """A row of the op table."""
+
+    dtype: str
+    op: str
+    args: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The sum over `K` of a value at (`M`, `K`) times a value at (`K`, `N`). Both are zero past K's end."""
+
+    dtype: str
+    args: tuple[int, int]
+    tf32: bool = False
+
+
+Value = Load | Constant | Position | Inside | Cast | Apply | Dot
+
+
+@dataclass(frozen=True)
+class Store:
+    output: int
+    value: int
+    address: Expr
+    mask: Mask
+
+
+@dataclass(frozen=True)
+class Region:
+    kind: Literal["matmul", "copy"]
+    axes: tuple[Axis, ...]
+    sizes: int
+    """How many sizes (`s0`, `s1`, ...) arrive at launch."""
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    values: tuple[Value, ...]
+    stores: tuple[Store, ...]
+    exact: bool = False
+    """No multiplication may be contracted with an addition."""
+
+    @property
+    def space(self) -> Space:
+        return Space({axis.symbol: axis.extent for axis in self.axes})
+
+    @property
+    def size_symbols(self) -> tuple[Symbol, ...]:
+        return tuple(size_symbol(position) for position in range(self.sizes))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.inputs + self.outputs
+
+    def bind(self, sizes: Sequence[Any]) -> dict[Symbol, Any]:
+        return dict(zip(self.size_symbols, sizes, strict=True))
+
+    def tensor_of(self, access: Load | Store) -> Tensor:
+        return self.inputs[access.input] if isinstance(access, Load) else self.outputs[access.output]
+
+    def needed_for(self, roots: Iterable[int], through_accumulations: bool = True) -> list[int]:
+        """The values that some others depend on, themselves included, in order."""
+        needed = set(roots)
+        for position in reversed(range(len(self.values))):
+            value = self.values[position]
+            if position in needed and (through_accumulations or not isinstance(value, Dot)):
+                needed.update(value.args)
+        return sorted(needed)
+
+
+Data = TypeVar("Data")
+
+
+def map_expressions(data: Data, change: Callable[[Expr], Expr]) -> Data:
+    """A copy of a region, or of any part of one, with every expression changed."""
+    changed: Any = data
+    if isinstance(data, sympy.Basic):
+        changed = change(data)
+    elif isinstance(data, tuple):
+        changed = tuple(map_expressions(item, change) for item in data)
+    elif dataclasses.is_dataclass(data):
+        changed = type(data)(*(map_expressions(field, change) for field in vars(data).values()))
+    return changed
+
+
+def expressions(data: object) -> Iterator[Expr]:
+    found: list[Expr] = []
+
+    def collect(expr: Expr) -> Expr:
+        found.append(expr)
+        return expr
+
+    map_expressions(data, collect)
+    return iter(found)
+
+
+def compact(region: Region) -> tuple[Region, list[int], list[int]]:
+    """Drop unused values, inputs and sizes, and number the rest in order of use.
+
+    Also returns the old positions of the inputs and of the sizes that remain.
+    """
+    kept = region.needed_for(store.value for store in region.stores)
+    renumbered = {old: new for new, old in enumerate(kept)}
+    inputs: dict[int, int] = {}
+    values = []
+    for old in kept:
+        value: Any = region.values[old]
+        if isinstance(value, Load):
+            value = dataclasses.replace(value, input=inputs.setdefault(value.input, len(inputs)))
+        values.append(dataclasses.replace(value, args=tuple(renumbered[arg] for arg in value.args)))
+    region = dataclasses.replace(
+        region,
+        inputs=tuple(region.inputs[old] for old in inputs),
+        values=tuple(values),
+        stores=tuple(dataclasses.replace(store, value=renumbered[store.value]) for store in region.stores),
+    )
+    if not region.sizes:
+        return region, list(inputs), []
+    used = set().union(*(expr.free_symbols for expr in expressions(region)))
+    sizes = [old for old in range(region.sizes) if size_symbol(old) in used]
+    renamed = {size_symbol(old): size_symbol(new) for new, old in enumerate(sizes)}
+    region = map_expressions(region, lambda expr: expr.xreplace(renamed))
+    return dataclasses.replace(region, sizes=len(sizes)), list(inputs), sizes

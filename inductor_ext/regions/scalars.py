@@ -1,0 +1,56 @@
+"""Write a region's scalar program."""
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.regions import dtypes
+from inductor_ext.regions.ops import OPS
+from inductor_ext.regions.region import Apply, Cast, Constant, Value
+
+
+class Scalars:
+    """A growing list of values, in which equal values share a position."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self._positions: dict[Value, int] = {}
+
+    def add(self, value: Value) -> int:
+        if value not in self._positions:
+            self._positions[value] = len(self.values)
+            self.values.append(value)
+        return self._positions[value]
+
+    def dtype(self, value: int) -> str:
+        return self.values[value].dtype
+
+    def constant(self, number: float, dtype: str) -> int:
+        """A number rounded to a dtype, and held as that dtype is between ops."""
+        return self.add(Constant(dtypes.computed_in(dtype), dtypes.literal(number, dtype)))
+
+    def cast(self, value: int, dtype: str) -> int:
+        """As in torch, 16-bit floats are reached by way of float32."""
+        source = self.values[value]
+        if source.dtype == dtype:
+            return value
+        if isinstance(source, Cast) and (self.dtype(source.args[0]), source.dtype) == (
+            dtype,
+            dtypes.computed_in(dtype),
+        ):
+            return source.args[0]
+        if "float32" not in (dtype, source.dtype) and (
+            dtype in dtypes.HALVES or source.dtype in dtypes.HALVES
+        ):
+            value = self.cast(value, "float32")
+        return self.add(Cast(dtype, (value,)))
+
+    def widened(self, value: int) -> int:
+        return self.cast(value, dtypes.computed_in(self.dtype(value)))
+
+    def rounded(self, value: int, dtype: str) -> int:
+        return self.widened(self.cast(value, dtype))
+
+    def apply(self, op: str, *args: int, dtype: str | None = None) -> int:
+        """The last argument's dtype selects the spelling, and is the result's unless that is given."""
+        operands = self.dtype(args[-1])
+        if OPS[op].spelling(operands) is None:
+            raise Unsupported(f"{op} of {operands} is not supported")
+        return self.add(Apply(dtype or operands, op, args))

@@ -1,0 +1,142 @@
+"""Change an FX graph: put a launch in, take what it replaces out, and undo all that."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from sympy import Expr
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, Node, map_arg
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.regions import op
+from inductor_ext.regions.nodes import fake
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.translator import Candidate
+from schedules.target import Chip
+
+_SIZE_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+_INHERITED = ("stack_trace", "custom", "nn_module_stack", "source_fn_stack", "seq_nr", "original_aten")
+
+
+def _is_ours(node: Node) -> bool:
+    return (node.all_input_nodes[0] if node.target is operator.getitem else node).target is op.LAUNCH
+
+
+class Surgeon:
+    def __init__(self, graph: Graph, is_pure: Callable[[Node], bool]) -> None:
+        """`is_pure` tells which of the graph's own nodes may be dropped once nothing reads them."""
+        self.graph, self._is_pure = graph, is_pure
+        self._original = [(node, node.args, node.kwargs, dict(node.meta)) for node in graph.nodes]
+        self._size_nodes: dict[Expr, Node] = {}
+        for node in graph.nodes:
+            if isinstance(fake(node), torch.SymInt):
+                self._size_nodes.setdefault(fake(node).node.expr, node)
+
+    def call(
+        self, after: Node, target: Callable[..., Any], *args: Any, like: Node | None = None, **kwargs: Any
+    ) -> Node:
+        """A new node, placed after `after` and after its own arguments."""
+        sources: list[Node] = [after]
+        map_arg((args, kwargs), sources.append)
+        values, named = map_arg((args, kwargs), fake)
+        last = max(sources)
+        while last.next.op == "placeholder":
+            last = last.next
+        with self.graph.inserting_after(last):
+            node = self.graph.call_function(target, args, kwargs)
+        with detect_fake_mode(values) or contextlib.nullcontext(), enable_python_dispatcher():
+            node.meta["val"] = target(*values, **named)
+        node.meta.update({key: like.meta[key] for key in _INHERITED if like and key in like.meta})
+        return node
+
+    def size(self, size: int | torch.SymInt, anchor: Node, tensors: Sequence[Node]) -> int | Node:
+        """A node for a symbolic size, read off one of `tensors` if need be."""
+        return size if isinstance(size, int) else self._size(size.node.expr, anchor, tensors)
+
+    def _size(self, expr: Expr, anchor: Node, tensors: Sequence[Node]) -> int | Node:
+        if expr.is_Integer:
+            return int(expr)
+        latest = max([anchor, *tensors])
+        if (known := self._size_nodes.get(expr)) and not known._erased and known < latest:
+            return known
+        for tensor in (*tensors, *self.graph.find_nodes(op="placeholder")):
+            if isinstance(value := fake(tensor), torch.Tensor):
+                aten = torch.ops.aten
+                for query, sizes in ((aten.sym_size.int, value.shape), (aten.sym_stride.int, value.stride())):
+                    for dim, size in enumerate(sizes):
+                        if isinstance(size, torch.SymInt) and size.node.expr == expr:
+                            return self.call(tensor, query, tensor, dim)
+        if not (combine := _SIZE_OPERATORS.get(type(expr).__name__)):
+            raise Unsupported(f"the size {expr} cannot be computed from the graph's values")
+        first = next(iter(self.graph.nodes))
+        parts = (self._size(arg, anchor, tensors) for arg in expr.args)
+        return functools.reduce(lambda x, y: self.call(first, combine, x, y), parts)
+
+    def launch(self, anchor: Node, candidate: Candidate, chip: Chip) -> list[Node]:
+        """Insert a region where its anchor is, or after its last input. Returns its outputs."""
+        spec = op.dumps(op.Spec(candidate.region, chip, candidate.hints))
+        sizes = [self.size(size, anchor, candidate.inputs) for size in candidate.sizes]
+        node = self.call(anchor.prev, op.LAUNCH, spec, list(candidate.inputs), sizes, like=anchor)
+        count = len(candidate.region.outputs)
+        return [self.call(node, operator.getitem, node, i, like=anchor) for i in reversed(range(count))][::-1]
+
+    def restride(self, node: Node, candidate: Candidate) -> None:
+        """Tell whoever computes a region's input, if it is another region, which strides it is read with."""
+        tensor = candidate.region.inputs[candidate.inputs.index(node)]
+        strides = [evaluate(stride, candidate.region.bind(candidate.sizes)) for stride in tensor.strides]
+        with fake(node).fake_mode:
+            node.meta["val"] = fake(node).new_empty_strided(fake(node).shape, strides)
+
+    def replace(self, old: Sequence[Node], new: Sequence[Node]) -> None:
+        """Redirect readers, drop what has become dead, and move readers that now come too early."""
+        for before, after in zip(old, new, strict=True):
+            before.replace_all_uses_with(after)
+        self.erase_unused(old)
+        last = max(new)
+        early, pending = set(), list(new)
+        while pending:
+            fresh = {user for user in pending.pop().users if user < last} - early
+            early |= fresh
+            pending += fresh
+        for node in sorted(early, reverse=True):
+            last.append(node)
+
+    def erase_unused(self, nodes: Iterable[Node]) -> None:
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            if not node._erased and not node.users and (_is_ours(node) or self._is_pure(node)):
+                pending += node.all_input_nodes
+                self.graph.erase_node(node)
+
+    def undo(self) -> None:
+        """Put the graph back as it was. Erased nodes cannot return, so all but the ends are made anew."""
+        stale = [node for node in self.graph.nodes if node.op not in ("placeholder", "output")]
+        output, made = self.graph.output_node(), {}
+        for node, args, kwargs, meta in self._original:
+            if node.op == "placeholder":
+                made[node] = node
+            elif node is output:
+                output.args = map_arg(args, made.__getitem__)
+            else:
+                with self.graph.inserting_before(output):
+                    arguments = map_arg((args, kwargs), made.__getitem__)
+                    made[node] = self.graph.create_node(node.op, node.target, *arguments, name=node.name)
+                made[node].meta = dict(meta)
+        for node in reversed(stale):
+            self.graph.erase_node(node)

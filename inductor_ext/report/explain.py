@@ -1,0 +1,48 @@
+"""Say which kernels a call would run, on any target, with no GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from inductor_ext import pipeline
+from inductor_ext.inductor.tracing import trace
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.op import Spec
+from inductor_ext.report.report import KernelReport, Report
+from schedules.target import target_named
+
+
+def explain(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    target: str = "h100",
+    options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Plan and compile the kernels of `fn(*args, **kwargs)` for a target. Nothing is executed.
+
+    The tensors may be on the CPU, the meta device or a GPU, and `options` are `torch.compile`'s.
+    To see a backward pass, have `fn` call `backward` or `torch.autograd.grad`.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a tuple of fn's arguments, such as (x,), not a {type(args).__name__}")
+    traced = trace(fn, args, kwargs or {}, target_named(target), options)
+    return Report(target, [_describe(spec, line) for spec, line in traced.launches], traced.declined)
+
+
+def _describe(spec: Spec, source_line: str) -> KernelReport:
+    variant = pipeline.traced_variant(spec)
+    built = pipeline.build(spec, variant)
+    # Equal regions share one text, so the user's line is added here. Escaping keeps it a comment.
+    origin = source_line if source_line.isprintable() else ascii(source_line)
+    return KernelReport(
+        name=spec.name,
+        kind=spec.region.kind,
+        language="triton",
+        source=f"# from {origin}\n{built.source.text}",
+        source_line=source_line,
+        schedule=built.schedule,
+        grid=(evaluate(built.source.grid, variant.region.bind(variant.arguments(spec.hints))), 1, 1),
+        predicted_us=built.predicted_us,
+        barriers=(0, 0),
+        **vars(built.resources),
+    )

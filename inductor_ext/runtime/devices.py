@@ -1,0 +1,26 @@
+"""Ask a GPU for its limits."""
+
+import torch
+
+from schedules.target import Chip
+
+
+def chip_of(device: torch.device) -> Chip:
+    properties = torch.cuda.get_device_properties(device)
+    amd = torch.version.hip is not None
+    return Chip(
+        name=properties.name,
+        backend="hip" if amd else "cuda",
+        arch=properties.gcnArchName.split(":")[0] if amd else f"{properties.major}{properties.minor}",
+        multiprocessors=properties.multi_processor_count,
+        warp_size=properties.warp_size,
+        shared_bytes_per_block=(
+            properties.shared_memory_per_block if amd else properties.shared_memory_per_block_optin
+        ),
+        shared_bytes_per_multiprocessor=(
+            properties.shared_memory_per_block if amd else properties.shared_memory_per_multiprocessor
+        ),
+        registers_per_multiprocessor=properties.regs_per_multiprocessor,
+        threads_per_multiprocessor=properties.max_threads_per_multi_processor,
+        l2_bytes=properties.L2_cache_size,
+    )

@@ -1,0 +1,1 @@
+"""Run the text of a kernel on the CPU."""

@@ -1,0 +1,78 @@
+"""The arithmetic that Triton's interpreter lacks or gets wrong: bfloat16, TF32 and libdevice."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+_TORCH_NAMES = {"nearbyint": "round"}
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
+def _widened(handle: Any) -> np.ndarray:
+    """The interpreter holds bfloat16 as raw bits."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle.data
+    return (handle.data.astype(np.uint32) << 16).view(np.float32)
+
+
+def _narrowed(data: np.ndarray, dtype: Any) -> Any:
+    if dtype != tl.bfloat16:
+        return TensorHandle(data.astype(interpreter._get_np_dtype(dtype)), dtype)
+    bits = data.astype(np.float32).view(np.uint32)
+    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return TensorHandle(np.where(np.isnan(data), 0x7FC0, nearest_even).astype(np.uint16), dtype)
+
+
+def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
+    """Replacements for methods of the interpreter's builder."""
+    binary_op = builder.binary_op
+
+    def cast(source: Any, type: Any, rounding: Any = None) -> Any:
+        return _narrowed(_widened(source), type.scalar)
+
+    def binary(left: Any, right: Any, op: Any) -> Any:
+        if left.dtype.scalar != tl.bfloat16:
+            return binary_op(left, right, op)
+        result = op(_widened(left), _widened(right))
+        return TensorHandle(result, tl.int1) if result.dtype == bool else _narrowed(result, tl.bfloat16)
+
+    def dot(a: Any, b: Any, accumulator: Any, precision: Any, imprecise_steps: Any) -> Any:
+        dtype = accumulator.data.dtype
+        left, right = (_widened(operand).astype(dtype) for operand in (a, b))
+        if a.dtype.scalar == tl.float32 and precision.name == "TF32":
+            left, right = ((operand.view(np.uint32) & _TF32_BITS).view(dtype) for operand in (left, right))
+        return TensorHandle(left @ right + accumulator.data, accumulator.dtype.scalar)
+
+    def fma(x: Any, y: Any, z: Any) -> Any:
+        return _narrowed(x.data.astype(np.float64) * y.data + z.data, z.dtype.scalar)
+
+    return {
+        "cast_impl": cast,
+        "create_fp_to_fp": cast,
+        "binary_op": binary,
+        "create_dot": dot,
+        "create_fma": fma,
+        "get_bf16": lambda value: _narrowed(np.array([value]), tl.bfloat16),
+    }
+
+
+class Libdevice:
+    """Stands in for `triton.language.extra.libdevice`, with torch's functions of the same names."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(torch, _TORCH_NAMES.get(name, name))
+
+        def call(*arguments: Any) -> Any:
+            data = function(*(torch.from_numpy(np.array(each.handle.data)) for each in arguments)).numpy()
+            dtype = tl.int32 if data.dtype == bool else arguments[0].dtype
+            is_tile = any(each.type.is_block() for each in arguments)
+            return tl.tensor(
+                _narrowed(data, dtype), tl.block_type(dtype, list(data.shape)) if is_tile else dtype
+            )
+
+        return call

@@ -1,0 +1,173 @@
+"""A matmul as the planner sees it, and the schedule that it gets."""
+
+import math
+from dataclasses import dataclass
+
+from schedules.target import Instruction, Target
+from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div
+
+
+class NothingFits(ValueError):
+    """No schedule runs this problem on this target. The message says why."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The work fused after the product, counted per element of the product."""
+
+    read_bytes: float = 0
+    write_bytes: float = 2
+    operations: int = 0
+    tiles: int = 1
+    """How many whole tiles it loads or stores."""
+    widest_bytes: int = 2
+    """The largest element among those tiles."""
+    vector_elements: int = 8
+    """The fewest elements that one of their loads or stores moves at once."""
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`batch` products of an m×k matrix and a k×n matrix. Strides are in elements, row-major if omitted."""
+
+    m: int
+    n: int
+    k: int
+    a_dtype: str = "float16"
+    b_dtype: str = "float16"
+    a_strides: tuple[int, int] | None = None
+    b_strides: tuple[int, int] | None = None
+    batch: int = 1
+    tf32: bool = False
+    epilogue: Epilogue | None = None
+    """None stores the product and does nothing else."""
+    vector_bytes: tuple[int, int] | None = None
+    """The widest loads of A and B, where more than the strides is known: offsets, padding, dynamic sizes."""
+    ragged_k: bool = False
+    """A mask along K would cut through those vectors."""
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "m", "n", "k", "batch")
+        for dtype in (self.a_dtype, self.b_dtype):
+            if dtype not in ITEM_BYTES:
+                raise ValueError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(ITEM_BYTES)}")
+        for name in ("a_strides", "b_strides"):
+            if (strides := getattr(self, name)) is not None:
+                if len(strides) != 2:
+                    raise ValueError(f"{name} must hold two strides, not {strides!r}")
+                object.__setattr__(self, name, tuple(strides))
+
+    @property
+    def item_bytes(self) -> tuple[int, int]:
+        return ITEM_BYTES[self.a_dtype], ITEM_BYTES[self.b_dtype]
+
+    @property
+    def strides(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return self.a_strides or (self.k, 1), self.b_strides or (self.n, 1)
+
+    @property
+    def along_k(self) -> tuple[bool, bool]:
+        """Whether A and B are read along K, rather than along M and N."""
+        (a_m, a_k), (b_k, b_n) = self.strides
+        return a_k == 1 or a_m != 1, b_k == 1 or b_n != 1
+
+    @property
+    def load_bytes(self) -> tuple[int, int]:
+        """The widest loads of A and B."""
+        if self.vector_bytes:
+            return self.vector_bytes
+        (a_m, a_k), (b_k, b_n) = self.strides
+        a_item, b_item = self.item_bytes
+        return _load_bytes(a_item, self.m, a_m, a_k), _load_bytes(b_item, self.n, b_n, b_k)
+
+    @property
+    def operand_bytes(self) -> tuple[int, int]:
+        a_item, b_item = self.item_bytes
+        return self.batch * self.m * self.k * a_item, self.batch * self.k * self.n * b_item
+
+    @property
+    def product_item_bytes(self) -> int:
+        return 4 if self.a_dtype == "int8" else ITEM_BYTES[self.a_dtype]
+
+    @property
+    def product_elements(self) -> int:
+        return self.batch * self.m * self.n
+
+    @property
+    def fused(self) -> Epilogue:
+        item = self.product_item_bytes
+        vector = math.gcd(self.n, VECTOR_BYTES // item)
+        return self.epilogue or Epilogue(write_bytes=item, widest_bytes=item, vector_elements=vector)
+
+
+def _load_bytes(item_bytes: int, extent: int, outer_stride: int, k_stride: int) -> int:
+    if k_stride == 1:
+        return math.gcd(VECTOR_BYTES, outer_stride * item_bytes)
+    if outer_stride == 1:
+        return math.gcd(VECTOR_BYTES, k_stride * item_bytes, extent * item_bytes)
+    return item_bytes
+
+
+def _require_positive(record: object, *fields: str) -> None:
+    for field in fields:
+        value = getattr(record, field)
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{type(record).__name__}.{field} must be a positive integer, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One block's share of the product, the depth of its load pipeline, and its warps."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    warps: int
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "block_m", "block_n", "block_k", "stages", "warps")
+
+    def __str__(self) -> str:
+        return f"{self.block_m}x{self.block_n}x{self.block_k}, {self.stages} stages, {self.warps} warps"
+
+    def blocks(self, problem: Matmul) -> int:
+        return problem.batch * ceil_div(problem.m, self.block_m) * ceil_div(problem.n, self.block_n)
+
+
+@dataclass(frozen=True)
+class MatmulSchedule:
+    tile: Tile
+    instruction: str
+    group_m: int = 1
+    """Blocks walk down this many rows of tiles before moving right, so that a wave's operands stay in L2."""
+    epilogue_slices: int = 1
+    """The epilogue runs on this many column slices of the tile in turn, to hold fewer registers."""
+    peel_tail: bool = False
+    """The last, partial step along K runs after the loop, which then needs no mask."""
+
+    def __str__(self) -> str:
+        parts = [f"{self.instruction} {self.tile}"]
+        if self.epilogue_slices > 1:
+            parts.append(f"epilogue in {self.epilogue_slices} slices")
+        if self.peel_tail:
+            parts.append("peeled tail")
+        return ", ".join(parts)
+
+
+def instructions_for(problem: Matmul, target: Target) -> list[Instruction]:
+    """The target's instructions for this problem's dtype, the fastest first."""
+    dtype = "tf32" if problem.tf32 and problem.a_dtype == "float32" else problem.a_dtype
+    found = [instruction for instruction in target.instructions if dtype in instruction.dtypes]
+    if not found:
+        raise NothingFits(f"{target.chip.name} has no matrix instruction for {dtype}")
+    return found
+
+
+def instruction_for(problem: Matmul, tile: Tile, target: Target) -> Instruction:
+    """The instruction that Triton uses for a tile: the fastest whose shape and warps divide it."""
+    for instruction in instructions_for(problem, target):
+        m, n, _ = instruction.shape
+        if tile.block_m % m == 0 and tile.block_n % n == 0 and tile.warps % instruction.warps == 0:
+            return instruction
+    raise NothingFits(f"no matrix instruction of {target.chip.name} divides a tile of {tile}")
