@@ -19,7 +19,7 @@ _address = torch.Tensor.data_ptr
 
 class Kernel:
     def __init__(self, spec: str) -> None:
-        self._spec = op.loads(spec)
+        self.spec = op.loads(spec)
         self._launch_for = functools.lru_cache(_REMEMBERED_LAUNCHES)(self._prepare)
 
     def __call__(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
@@ -33,7 +33,7 @@ class Kernel:
 
     def _prepare(self, sizes: tuple[int, ...], aligned: tuple[bool, ...] | None, device: int) -> Launch:
         """Pick the variant that is true of these arguments, and build it if it is new."""
-        spec = self._spec
+        spec = self.spec
         tensors = spec.region.tensors
         # What was traced misaligned is never promised, so that such a graph needs only the one variant.
         flags = [tensor.aligned and (aligned is None or aligned[i]) for i, tensor in enumerate(tensors)]

@@ -1,0 +1,20 @@
+import os
+
+# Spares Inductor's CPU backend from probing the compiler for each vector instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+import pytest
+import torch
+
+import inductor_ext  # noqa: F401  (registers the backend in a checkout that is not installed)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -1,0 +1,72 @@
+"""Run a function through the backend, on the GPU if there is one and in the simulator if not."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from inductor_ext.kernel import Kernel
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+OPTIONS = {"simulate": "h100", "claim": "all"}
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+def randn(*shape, dtype=F16, std=1.0):
+    return (torch.randn(shape) * std).to(device=DEVICE, dtype=dtype)
+
+
+def weight(k, n, dtype=F16):
+    return randn(k, n, dtype=dtype, std=k**-0.5)
+
+
+def meta(*shape, dtype=F16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def compiled(fn, dynamic=None, **options):
+    return torch.compile(fn, backend="inductor_ext", options=OPTIONS | options, dynamic=dynamic)
+
+
+@contextlib.contextmanager
+def launches():
+    """Collects the spec of each of our kernels that runs."""
+    seen, call = [], Kernel.__call__
+
+    def counted(self, tensors, sizes):
+        seen.append(self.spec)
+        call(self, tensors, sizes)
+
+    with mock.patch.object(Kernel, "__call__", counted):
+        yield seen
+
+
+def in_float64(fn, args):
+    return fn(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, args))
+
+
+def assert_accurate(got, eager, exact):
+    """The project's numerics: 16-bit error within 1.5 times eager's, float32 within a reordered sum's."""
+    for ours, theirs, truth in zip(*map(tree_leaves, (got, eager, exact)), strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        if not ours.is_floating_point():
+            assert torch.equal(ours, theirs)
+            continue
+        finite = theirs.isfinite()
+        torch.testing.assert_close(ours[~finite], theirs[~finite], equal_nan=True)
+        error, eagers = ((t.double() - truth.double())[finite].norm().item() for t in (ours, theirs))
+        reordering = 16 * torch.finfo(F32).eps * truth[finite].double().norm().item()
+        assert error <= 1.5 * eagers + reordering, f"error {error:.3g}, against eager's {eagers:.3g}"
+
+
+def check(fn, *args, kinds=("matmul",), dynamic=None, **options):
+    """Assert that exactly these kinds of kernel run, in order, and that the result is accurate."""
+    with launches() as seen:
+        got = compiled(fn, dynamic, **options)(*args)
+    assert [spec.region.kind for spec in seen] == list(kinds)
+    eager = fn(*args)
+    assert_accurate(got, eager, in_float64(fn, args))
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(eager), strict=True):
+        assert ours.is_contiguous() or not theirs.is_contiguous(), "padding leaked into the strides"
+    return seen
