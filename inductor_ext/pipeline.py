@@ -84,7 +84,7 @@ def traced_variant(spec: Spec) -> Variant:
 
 
 def build_all(specs: Iterable[Spec], threads: int) -> dict[Spec, BaseException]:
-    """Build each distinct region as it was traced, in parallel. Returns what went wrong with those that failed."""
+    """Build each distinct region as it was traced, in parallel. Returns the errors of those that failed."""
     with LANGUAGE_LOCK, ThreadPoolExecutor(threads) as pool:
         builds = {spec: pool.submit(_build, spec, traced_variant(spec)) for spec in dict.fromkeys(specs)}
     return {spec: error for spec, future in builds.items() if (error := future.exception())}

@@ -86,7 +86,7 @@ def shrink(
     if epilogue_bound and can_slice:
         return replace(schedule, epilogue_slices=slices * 2)
     smaller = next((step for step in steps if step != tile), None)
-    return smaller and _complete(problem, smaller, target)
+    return _complete(problem, smaller, target) if smaller else None
 
 
 def _shortage(problem: Matmul, schedule: MatmulSchedule, target: Target) -> tuple[Resource, int, int] | None:

@@ -17,11 +17,8 @@ class Epilogue:
 
     read_bytes: float = 0
     write_bytes: float = 2
-    operations: int = 0
-    tiles: int = 1
-    """How many whole tiles it loads or stores."""
     widest_bytes: int = 2
-    """The largest element among those tiles."""
+    """The largest element among the whole tiles that it loads or stores."""
     vector_elements: int = 8
     """The fewest elements that one of their loads or stores moves at once."""
 

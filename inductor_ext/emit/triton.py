@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from inductor_ext.emit.header import header
 from inductor_ext.emit.source import Parameter, Source
@@ -34,7 +34,7 @@ def emit_triton(name: str, program: Program, region: Region, schedule: object) -
     return Source(name, text, parameters, program.grid, program.warps, program.stages, not region.exact)
 
 
-def _indented(lines: "list[str] | Iterator[str]") -> list[str]:
+def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
@@ -102,7 +102,8 @@ class _Writer:
         carried = list(_carried(op))
         yield from self._assign([(argument, initial) for initial, argument, _, _ in carried])
         counter, stop = op.body.arguments[0], op.operands[0]
-        yield f"for {counter.name} in range(0, {self._literals.get(stop) or self._name(stop)}, {op.attribute}):"
+        limit = self._literals.get(stop) or self._name(stop)
+        yield f"for {counter.name} in range(0, {limit}, {op.attribute}):"
         if counter.type.dtype == "int64":
             yield f"    {counter.name}_wide = tl.cast({counter.name}, tl.int64)"
             self._names[counter] = f"{counter.name}_wide"
@@ -116,8 +117,9 @@ class _Writer:
 
     def arange(self, op: Op) -> str:
         shape = op.results[0].type.shape
-        longest = shape.index(max(shape))
-        return f"tl.arange(0, {max(shape)})[{', '.join(':' if i == longest else 'None' for i in range(len(shape)))}]"
+        subscript = ["None"] * len(shape)
+        subscript[shape.index(max(shape))] = ":"
+        return f"tl.arange(0, {max(shape)})[{', '.join(subscript)}]"
 
     def constant(self, op: Op) -> str:
         [result], literal = op.results, op.attribute
@@ -136,7 +138,7 @@ class _Writer:
         )
 
     def _plain_literal(self, value: Value) -> str | None:
-        """The literal itself, where Triton is sure to read it as this very number beside a tile of its type."""
+        """The literal itself, where Triton reads it as this very number beside a tile of its type."""
         literal = self._literals.get(value)
         if literal is None or value.type.dtype not in ("float32", "int32", "int64"):
             return None
@@ -150,7 +152,7 @@ class _Writer:
 
     def halves(self, op: Op) -> str:
         rows, columns = op.results[0].type.shape
-        return f"tl.split(tl.permute(tl.reshape({self._name(op.operands[0])}, [{rows}, 2, {columns}]), [0, 2, 1]))"
+        return f"{self._name(op.operands[0])}.reshape({rows}, 2, {columns}).permute(0, 2, 1).split()"
 
     def dot(self, op: Op) -> str:
         options = {

@@ -77,7 +77,7 @@ class RegionPass(CustomGraphPass):
     def __init__(
         self, options: Options, earlier: Sequence[Callable[[Graph], Any]], targets: Sequence[Target]
     ) -> None:
-        """`earlier` are the user's own passes for the same hook, and `targets` those of the graph's devices."""
+        """`earlier` are the user's own passes for this hook. `targets` are for the graph's devices."""
         self._options, self._earlier, self._targets = options, earlier, targets
 
     def __call__(self, graph: Graph) -> None:

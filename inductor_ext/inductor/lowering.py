@@ -1,4 +1,4 @@
-"""Lower the launch op: Inductor allocates the outputs, and the wrapper gets one line that calls the kernel."""
+"""Lower the launch op: Inductor allocates the outputs, and one line of the wrapper calls the kernel."""
 
 import hashlib
 from collections.abc import Sequence

@@ -119,7 +119,7 @@ def _as_if_on_cpu(module: GraphModule, inputs: Sequence[Any], compile_graph: Cal
     for node in module.graph.nodes:
         node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), on_cpu)
     module.recompile()
-    with detect_fake_mode():
+    with detect_fake_mode() or FakeTensorMode():
         examples = [on_cpu(value) for value in inputs]
     compiled = compile_graph(module, examples)
 

@@ -83,8 +83,8 @@ class MatmulSite:
         return _Operand(node, *self._fusion.views_behind(self.anchor, node))
 
     def free_strides(self) -> dict[Node, Index]:
-        """Aligned strides for operands that are computed only for this matmul, which makes a copy needless."""
-        strides = {}
+        """Aligned strides for operands that are computed only for this matmul, which saves their copy."""
+        strides: dict[Node, Index] = {}
         a, b = map(self._operand, self.operands)
         for operand, axes in ((a, (M, K)), (b, (K, N))):
             base = operand.base
@@ -105,7 +105,7 @@ class MatmulSite:
         return strides
 
     def candidate(self, operands: list[Node], strides: dict[Node, Index]) -> Candidate:
-        """The region, reading these operands. They may be larger than the anchor's, with zeros in the rest."""
+        """The region, reading these operands. They may be larger than the anchor's, padded with zeros."""
         a, b = map(self._operand, operands)
         absorbed = self._fusion.producers(
             self.anchor, self.members, self._epilogue.before, [self._operand(x).base for x in self.operands]

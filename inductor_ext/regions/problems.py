@@ -66,8 +66,6 @@ def _describe_epilogue(region: Region, extent: dict[Symbol, int]) -> Epilogue:
     return Epilogue(
         read_bytes=sum(item_bytes[: len(loads)]),
         write_bytes=sum(item_bytes[len(loads) :]),
-        operations=sum(isinstance(value, Apply) for value in values),
-        tiles=len(tiles),
         widest_bytes=max(item_bytes),
         vector_elements=min(vector_width(region, access, (M, N)) for access in tiles),
     )

@@ -130,6 +130,10 @@ class Region:
     def tensors(self) -> tuple[Tensor, ...]:
         return self.inputs + self.outputs
 
+    @property
+    def accesses(self) -> tuple[Load | Store, ...]:
+        return (*(value for value in self.values if isinstance(value, Load)), *self.stores)
+
     def bind(self, sizes: Sequence[Any]) -> dict[Symbol, Any]:
         return dict(zip(self.size_symbols, sizes, strict=True))
 
@@ -157,7 +161,7 @@ def map_expressions(data: Data, change: Callable[[Expr], Expr]) -> Data:
     elif isinstance(data, tuple):
         changed = tuple(map_expressions(item, change) for item in data)
     elif dataclasses.is_dataclass(data):
-        changed = type(data)(*(map_expressions(field, change) for field in vars(data).values()))
+        changed = type(changed)(*(map_expressions(field, change) for field in vars(data).values()))
     return changed
 
 

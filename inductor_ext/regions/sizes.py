@@ -1,6 +1,7 @@
 """torch's symbolic sizes, as polynomials in a region's own."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import sympy
 import torch
@@ -34,7 +35,7 @@ class Sizes:
             raise Unsupported(f"a {type(value).__name__} that is known only at run time is not supported")
         return expand(self._polynomial(value.node.expr, value.node.shape_env))
 
-    def _polynomial(self, expr: Expr, shape_env: "torch.fx.experimental.symbolic_shapes.ShapeEnv") -> Expr:
+    def _polynomial(self, expr: Expr, shape_env: Any) -> Expr:
         if expr.is_Integer:
             return expr
         if expr.is_Add or expr.is_Mul or (expr.is_Pow and expr.exp.is_Integer and expr.exp > 0):

@@ -13,7 +13,7 @@ from sympy import Expr, Symbol
 
 from inductor_ext.regions.index import Quotient, Remainder, known_divisor
 from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.region import Load, Region, expressions, map_expressions
+from inductor_ext.regions.region import Region, expressions, map_expressions
 from schedules.units import ITEM_BYTES, VECTOR_BYTES
 
 _LARGEST_NARROW_INDEX = 2**31 - 2**20
@@ -61,9 +61,9 @@ def _substituted(region: Region, divisors: tuple[int, ...], aligned: tuple[bool,
 
 @functools.lru_cache(maxsize=4096)
 def _useful_divisors(region: Region) -> tuple[int, ...]:
-    """For each size, the divisor that would widen an access. A token count has none, so it never recompiles."""
+    """For each size, the divisor that would widen an access. A count of rows has none."""
     space, divisors = region.space, dict.fromkeys(region.size_symbols, 1)
-    for access in (*(value for value in region.values if isinstance(value, Load)), *region.stores):
+    for access in region.accesses:
         vector = VECTOR_BYTES // ITEM_BYTES[region.tensor_of(access).dtype]
         terms = space.terms(access.address)
         contiguous = {varying for varying, stride in terms.items() if stride == 1}

@@ -108,7 +108,8 @@ class Surgeon:
             before.replace_all_uses_with(after)
         self.erase_unused(old)
         last = max(new)
-        early, pending = set(), list(new)
+        early: set[Node] = set()
+        pending = list(new)
         while pending:
             fresh = {user for user in pending.pop().users if user < last} - early
             early |= fresh

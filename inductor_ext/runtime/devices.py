@@ -1,12 +1,14 @@
 """Ask a GPU for its limits."""
 
+from typing import Any
+
 import torch
 
 from schedules.target import Chip
 
 
 def chip_of(device: torch.device) -> Chip:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     amd = torch.version.hip is not None
     return Chip(
         name=properties.name,

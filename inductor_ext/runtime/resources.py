@@ -1,4 +1,4 @@
-"""What a compiled kernel really uses. This check shares nothing with the estimates that chose its schedule."""
+"""What a compiled kernel really uses. This shares nothing with the estimates that chose its schedule."""
 
 import re
 import subprocess

@@ -88,7 +88,7 @@ def interpreting(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
     with LANGUAGE_LOCK, contextlib.ExitStack() as stack:
         options = dataclasses.replace(builder.options, sanitize_overflow=False)
         stack.enter_context(
-            mock.patch.multiple(builder, create=True, options=options, **builder_repairs(builder) | methods)
+            mock.patch.dict(vars(builder), builder_repairs(builder) | methods, options=options)
         )
         stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_and_index))
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call))

@@ -1,0 +1,56 @@
+"""Imports point one way, along the pipeline."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    *("errors", "options", "regions", "ir", "emit", "runtime", "simulate"),
+    *("families", "pipeline", "kernel", "inductor", "report"),
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def modules():
+    package = ROOT / "inductor_ext"
+    for path in package.rglob("*.py"):
+        layer = path.relative_to(package).parts[0].removesuffix(".py")
+        if not layer.startswith("__"):
+            yield path, layer
+
+
+def test_a_layer_imports_only_earlier_ones():
+    for path, layer in modules():
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("inductor_ext.")}
+        assert all(LAYERS.index(other) <= LAYERS.index(layer) for other in used), path
+
+
+def test_only_one_package_imports_inductor():
+    for path, layer in modules():
+        assert layer == "inductor" or not any(name.startswith("torch._inductor") for name in imports(path)), (
+            path
+        )
+
+
+def test_schedules_need_neither_torch_nor_triton():
+    for path in (ROOT / "schedules").rglob("*.py"):
+        assert not {name.split(".")[0] for name in imports(path)} & {"torch", "triton", "inductor_ext"}, path
+
+
+@pytest.mark.parametrize(
+    ("package", "names"), [("inductor_ext", ["explain"]), ("schedules", ["Matmul", "Tile", "predict_us"])]
+)
+def test_public_names(package, names):
+    module = importlib.import_module(package)
+    assert sorted(module.__all__) == names
+    assert all(callable(getattr(module, name)) for name in names)

@@ -1,0 +1,107 @@
+"""Kernels compile within each target's limits, and the binary has the last word."""
+
+import re
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_ext import explain, pipeline
+from inductor_ext.errors import BuildError
+from inductor_ext.families import FAMILIES
+from schedules.matmul import MatmulSchedule, Tile
+from schedules.target import target_named, targets
+from tests.support.harness import F32, meta
+
+ALL = {"claim": "all"}
+SHAPES = [(4096, 4096, 4096), (2048, 50257, 768), (1000, 1000, 1000), (2047, 3073, 4095), (16, 4096, 4096)]
+
+
+def layer(x, w, b, residual):
+    return F.gelu(F.linear(x, w, b)) + residual
+
+
+def explain_layer(m, n, k, target="h100", dtype=torch.float16):
+    args = [meta(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,), (m, n))]
+    return explain(layer, args, target=target, options=ALL)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(
+    "target", [pytest.param(t, marks=[pytest.mark.core] * (t == "h100")) for t in targets()]
+)
+def test_a_fused_layer_fits(target, shape):
+    report = explain_layer(*shape, target)
+    kernel = report.kernels[-1]
+    assert not report.declined
+    assert all(
+        each.shared_bytes <= target_named(target).chip.shared_bytes_per_block for each in report.kernels
+    )
+    assert all(each.spill_bytes == 0 for each in report.kernels)
+    assert "erf" in kernel.source
+    assert "in3" in kernel.source
+    assert re.search("mma|v_mfma", kernel.assembly)
+    if target == "h100" and shape != SHAPES[-1]:
+        assert "wgmma.mma_async" in kernel.assembly
+        assert re.search(r"cp\.async\.cg.*0x10", kernel.assembly)
+    if target == "h100" and shape == SHAPES[0]:
+        assert min(kernel.schedule.tile.block_m, kernel.schedule.tile.block_n) >= 128
+
+
+def test_float32_without_tf32_compiles_to_fma():
+    [kernel] = explain_layer(1024, 1024, 1024, dtype=F32).kernels
+    assert "fma.rn.f32" in kernel.assembly
+    assert "mma" not in kernel.assembly.replace("matmul", "")
+    assert kernel.spill_bytes == 0
+
+
+@pytest.fixture
+def deducing():
+    """Replaces the planner's choice, as if its estimate had been wrong."""
+
+    def use(tile):
+        FAMILIES["matmul"] = replace(real, deduce=lambda problem, target: MatmulSchedule(tile, "wgmma"))
+
+    real = FAMILIES["matmul"]
+    pipeline._build.cache_clear()
+    with mock.patch.dict(FAMILIES):
+        yield use
+    pipeline._build.cache_clear()
+
+
+@pytest.mark.core
+def test_a_binary_over_the_shared_limit_is_shrunk(deducing):
+    deducing(Tile(128, 128, 128, 5, 8))
+    [kernel] = explain_layer(2048, 2048, 2048).kernels
+    assert kernel.schedule.tile == Tile(128, 128, 128, 3, 8)
+    assert kernel.shared_bytes <= target_named("h100").chip.shared_bytes_per_block
+
+
+def test_a_binary_that_spills_is_shrunk(deducing):
+    deducing(Tile(128, 256, 32, 3, 4))
+    [kernel] = explain_layer(2048, 2048, 2048).kernels
+    assert kernel.schedule.tile.warps == 8
+    assert kernel.spill_bytes == 0
+
+
+def test_a_library_functions_stack_is_not_a_spill():
+    [kernel] = explain(lambda x, w: (x @ w).sin(), (meta(1024, 1024), meta(1024, 1024)), options=ALL).kernels
+    assert kernel.spill_bytes == 0
+    assert kernel.schedule.tile.block_m >= 64
+
+
+def test_when_no_binary_fits_the_error_says_why(deducing):
+    deducing(Tile(16, 16, 16, 1, 4))
+    read = pipeline.read_resources
+    with (
+        mock.patch.object(
+            pipeline, "read_resources", lambda binary: replace(read(binary), shared_bytes=1 << 20)
+        ),
+        pytest.raises(
+            Exception, match="needs 1048576 bytes of shared memory, and h100 allows 232448"
+        ) as caught,
+    ):
+        explain_layer(64, 64, 64)
+    assert isinstance(caught.value.inner_exception, BuildError)
