@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from inductor_ext.report import accuracy, llama
+from tests.support.harness import DEVICE, assert_accurate, launches
+
+
+def toy():
+    config = llama.SIZES["toy"]
+    return llama.build(config, DEVICE), torch.randint(config.vocabulary, (1, 128), device=DEVICE)
+
+
+@pytest.mark.core
+@pytest.mark.numerical
+def test_by_default_every_linear_layer_of_the_toy_runs_in_our_kernels():
+    model, tokens = toy()
+    with launches() as seen:
+        logits = torch.compile(model, backend="inductor_ext", options={"simulate": "h100"})(tokens)
+    linear_layers = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
+    assert sum(spec.region.kind == "matmul" for spec in seen) == linear_layers == 22
+    assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
+
+
+def test_logits_depend_on_earlier_tokens_only():
+    model, tokens = toy()
+    changed = tokens.clone()
+    changed[0, 64] ^= 1
+    differs = (model(tokens) != model(changed)).any(-1)[0]
+    assert not differs[:64].any()
+    assert differs[64:].all()
+
+
+def test_rotary_embedding_turns_adjacent_columns_as_complex_numbers():
+    table, x = llama.rotary_table(llama.SIZES["toy"]), torch.randn(1, 128, 4, 32)
+    turned = torch.view_as_complex(x.view(1, 128, 4, 16, 2)) * torch.view_as_complex(table)[:, None]
+    torch.testing.assert_close(llama.rotate(x, table), torch.view_as_real(turned).flatten(3))
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters"), [("135m", 134_515_008), ("1b", 1_235_814_400), ("8b", 8_030_261_248)]
+)
+def test_sizes_have_the_published_parameter_counts(size, parameters):
+    config = llama.SIZES[size]
+    model = llama.build(config, "meta")
+    assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+    logits = model(torch.zeros(2, 16, dtype=torch.int64, device="meta"))
+    assert (logits.shape, logits.dtype) == ((2, 16, config.vocabulary), torch.float16)
