@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy on a GPU, beside eager and Inductor. See docs/benchmarks.md."""

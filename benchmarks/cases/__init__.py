@@ -1,0 +1,1 @@
+"""What is measured: plain PyTorch functions and their shapes, one module for each family."""

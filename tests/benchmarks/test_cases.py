@@ -1,0 +1,38 @@
+"""Only a GPU runs the cases at full size, so their mistakes are looked for here."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.cases import reductions
+from benchmarks.parts import PARTS, cases_of
+from benchmarks.targets import TARGETS
+from inductor_ext.report import accuracy
+
+CASES = cases_of(PARTS, rehearsal=False)
+
+
+def test_names_are_unique():
+    assert len({case.name for case in CASES}) == len(CASES)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_every_case_runs_on_the_meta_device(part):
+    for case in PARTS[part].cases:
+        with torch.device("meta"):
+            fn, args = case.function(), case.inputs()
+        assert all(result.is_meta for result in tree_leaves(fn(*args)))
+
+
+@pytest.mark.parametrize("fn", reductions.INPUTS)
+def test_every_reduction_is_one_graph_and_has_a_float64_reference(fn):
+    args = reductions.reduction(fn, 8, 64).inputs()
+    traced = torch.compile(fn, backend="aot_eager", fullgraph=True)(*args)
+    for got, exact in zip(tree_leaves(traced), tree_leaves(accuracy.in_float64(fn, args)), strict=True):
+        assert exact.dtype == torch.float64
+        assert (got - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_every_target_has_cases(target):
+    assert any(target.covers({"tags": case.tags, "contenders": {"ours": {}}}) for case in CASES)
