@@ -38,7 +38,7 @@ class Kernel:
         # What was traced misaligned is never promised, so that such a graph needs only the one variant.
         flags = [tensor.aligned and (aligned is None or aligned[i]) for i, tensor in enumerate(tensors)]
         variant = specialise(spec.region, sizes, flags)
-        source, arguments = pipeline.build(spec, variant).source, variant.arguments(sizes)
+        source, arguments = pipeline.build(spec, variant, sizes).source, variant.arguments(sizes)
         grid = evaluate(source.grid, variant.region.bind(arguments))
         if grid == 0:
             return lambda tensors, addresses: None

@@ -21,7 +21,7 @@ from inductor_ext.regions.op import Spec
 from inductor_ext.regions.specialise import Variant, specialise
 from inductor_ext.runtime.resources import Resources, read_resources
 from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, compile_source
-from schedules.target import target_for
+from schedules.target import Chip, target_for
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +45,17 @@ def write(name: str, variant: Variant, schedule: Schedule) -> Source:
 
 
 @functools.lru_cache(maxsize=4096)
-def _build(spec: Spec, variant: Variant) -> Built:
+def _compiled(name: str, variant: Variant, schedule: Schedule, chip: Chip) -> tuple[Source, Resources]:
+    source = write(name, variant, schedule)
+    return source, read_resources(compile_source(source, chip))
+
+
+def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
     target, family = target_for(spec.chip), FAMILIES[variant.region.kind]
-    problem = family.describe(variant.region, variant.arguments(spec.hints))
+    problem = family.describe(variant.region, variant.arguments(sizes), True)
     schedule = family.deduce(problem, target)
     while True:
-        source = write(spec.name, variant, schedule)
-        used = read_resources(compile_source(source, spec.chip))
+        source, used = _compiled(spec.name, variant, schedule, spec.chip)
         too_large = used.shared_bytes > spec.chip.shared_bytes_per_block
         if not too_large and not used.spill_bytes:
             break
@@ -74,9 +78,10 @@ def _build(spec: Spec, variant: Variant) -> Built:
     return Built(schedule, source, used, family.predict_us(problem, schedule, target))
 
 
-def build(spec: Spec, variant: Variant) -> Built:
+def build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
+    """The kernel for one launch. Sizes up to the same powers of two get the same one."""
     with LANGUAGE_LOCK:
-        return _build(spec, variant)
+        return _build(spec, variant, sizes)
 
 
 def traced_variant(spec: Spec) -> Variant:
@@ -86,5 +91,7 @@ def traced_variant(spec: Spec) -> Variant:
 def build_all(specs: Iterable[Spec], threads: int) -> dict[Spec, BaseException]:
     """Build each distinct region as it was traced, in parallel. Returns the errors of those that failed."""
     with LANGUAGE_LOCK, ThreadPoolExecutor(threads) as pool:
-        builds = {spec: pool.submit(_build, spec, traced_variant(spec)) for spec in dict.fromkeys(specs)}
+        builds = {
+            spec: pool.submit(_build, spec, traced_variant(spec), spec.hints) for spec in dict.fromkeys(specs)
+        }
     return {spec: error for spec, future in builds.items() if (error := future.exception())}

@@ -67,9 +67,11 @@ def _tiled_us(problem: Matmul, tile: Tile, target: Target) -> float:
         count * tile.block_k * item_bytes * _NARROW_LOAD_SLOWDOWN[load_bytes] / l2_bytes_per_us
         for count, item_bytes, load_bytes in zip(rows, problem.item_bytes, problem.load_bytes, strict=True)
     )
+    pipelined = min(problem.load_bytes) >= ASYNC_COPY_BYTES
+    overlapped = pipelined and tile.stages > 2
     # With three stages the two overlap, though they still share issue slots and shared memory's ports.
-    step = _STEP_US + ((multiply**4 + feed**4) ** 0.25 if tile.stages > 2 else multiply + feed)
-    in_flight = max(tile.stages - 1, 1) if min(problem.load_bytes) >= ASYNC_COPY_BYTES else 1
+    step = _STEP_US + ((multiply**4 + feed**4) ** 0.25 if overlapped else multiply + feed)
+    in_flight = max(tile.stages - 1, 1) if pipelined else 1
     loop = steps * max(blocks * step, waves * rates.load_latency_us / in_flight)
 
     # A block's first loads and its epilogue hide behind its neighbours' loops, if it has neighbours.

@@ -160,7 +160,7 @@ def _complete(problem: Matmul, tile: Tile, target: Target) -> MatmulSchedule:
     wave = target.chip.multiprocessors * footprint.resident_blocks(problem, tile, target)
     rows, columns = ceil_div(problem.m, tile.block_m), ceil_div(problem.n, tile.block_n)
     square = next_power_of_two(math.isqrt(wave * tile.block_n // tile.block_m))
-    group_m = min(square, rows) if rows * columns > wave and columns > 1 else 1
+    group_m = square if rows * columns > wave and columns > 1 else 1
     steps = problem.k // tile.block_k
     peel = problem.ragged_k or (problem.k % tile.block_k > 0 and steps >= _LONG_LOOP_STEPS)
     return MatmulSchedule(tile, instruction_for(problem, tile, target).name, group_m, peel_tail=peel)

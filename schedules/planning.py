@@ -61,7 +61,7 @@ def plan_library(problem: Matmul, unfused: Unfused, target: Target) -> Plan:
     copies = pad_m or pad_k or a_bytes < VECTOR_BYTES, pad_n or pad_k or b_bytes < VECTOR_BYTES
     aligned = replace(problem, n=round_up(problem.n, vector), vector_bytes=(VECTOR_BYTES, VECTOR_BYTES))
     padded_us = predict_us(aligned, None, target) + _copies_us(problem, copies, target) + epilogue_us
-    if (pad_m or pad_n) and not unfused.moved_bytes:
+    if (pad_m or pad_n) and unfused == Unfused():
         # With no epilogue to do it in passing, cutting the padding off the product is one more copy.
         padded_us += streaming_us(2 * problem.product_elements * problem.product_item_bytes, target)
     return _best([as_is, Plan(padded_us, copies, (pad_m, pad_n, pad_k))])

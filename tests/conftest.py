@@ -18,3 +18,19 @@ def fresh_compiler():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def uncached():
+    """For tests that change the planner behind the back of Inductor's cache key."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
+def unsplit(uncached, monkeypatch):
+    """Plan a few rows as if there were many, which would take long to simulate."""
+    monkeypatch.setattr("schedules.reduction.column_splits", lambda problem, target: 1)

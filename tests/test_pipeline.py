@@ -65,10 +65,10 @@ def deducing():
         FAMILIES["matmul"] = replace(real, deduce=lambda problem, target: MatmulSchedule(tile, "wgmma"))
 
     real = FAMILIES["matmul"]
-    pipeline._build.cache_clear()
+    pipeline._compiled.cache_clear()
     with mock.patch.dict(FAMILIES):
         yield use
-    pipeline._build.cache_clear()
+    pipeline._compiled.cache_clear()
 
 
 @pytest.mark.core

@@ -18,13 +18,19 @@ _SMALLEST_NORMAL_FLOAT32 = 2.0**-126
 
 
 def emit_triton(name: str, program: Program, region: Region, schedule: object) -> Source:
-    body = list(_Writer(program.body).block(program.body))
+    writer = _Writer(program.body)
+    body = list(writer.block(program.body))
+    helpers = [
+        line
+        for text, helper in writer.helpers.items()
+        for line in ("@triton.jit", f"def {helper}{text}", "", "")
+    ]
     imports = ["import triton", "import triton.language as tl"]
-    if any("libdevice." in line for line in body):
+    if any("libdevice." in line for line in helpers + body):
         imports.append("from triton.language.extra import libdevice")
     arguments = program.body.arguments
     definition = ["@triton.jit", f"def {name}({', '.join(value.name for value in arguments)}):"]
-    lines = [*header(region, schedule), *imports, "", "", *definition, *_indented(body)]
+    lines = [*header(region, schedule), *imports, "", "", *helpers, *definition, *_indented(body)]
     aligned = [tensor.aligned for tensor in region.tensors] + [False] * region.sizes
     parameters = tuple(
         Parameter(value.name, _signature(value.type), promise)
@@ -53,6 +59,8 @@ class _Writer:
         self._names: dict[Value, str] = {}
         self._literals: dict[Value, str] = {}
         self._spelled_out: set[Value] = set()
+        self.helpers: dict[str, str] = {}
+        """The functions that reductions merge with: each one's name, by the rest of its text."""
 
     def _name(self, value: Value) -> str:
         self._spelled_out.add(value)
@@ -85,8 +93,10 @@ class _Writer:
             name = initial.name if initial in local and self._uses[initial] == 1 else argument.name
             self._names[argument] = self._names[result] = name
             last_use = max((i for i, op in enumerate(loop.body.ops) if argument in set(op.uses)), default=0)
-            if argument not in loop.body.yields and any(
-                yielded in op.results for op in loop.body.ops[last_use:]
+            if (
+                argument not in loop.body.yields
+                and loop.body.yields.count(yielded) == 1
+                and any(yielded in op.results for op in loop.body.ops[last_use:])
             ):
                 self._names.setdefault(yielded, name)
 
@@ -103,7 +113,13 @@ class _Writer:
         yield from self._assign([(argument, initial) for initial, argument, _, _ in carried])
         counter, stop = op.body.arguments[0], op.operands[0]
         limit = self._literals.get(stop) or self._name(stop)
-        yield f"for {counter.name} in range(0, {limit}, {op.attribute}):"
+        step, stages = op.attribute
+        steps = (
+            f"tl.range(0, {limit}, {step}, num_stages={stages})"
+            if stages > 1
+            else f"range(0, {limit}, {step})"
+        )
+        yield f"for {counter.name} in {steps}:"
         if counter.type.dtype == "int64":
             yield f"    {counter.name}_wide = tl.cast({counter.name}, tl.int64)"
             self._names[counter] = f"{counter.name}_wide"
@@ -150,6 +166,22 @@ class _Writer:
             else None
         )
 
+    def reduce(self, op: Op) -> str:
+        assert op.body is not None
+        count = len(op.operands)
+        # Names that depend only on the body's structure let equal bodies share one function.
+        self._names.update(
+            (value, f"{'ab'[i // count]}{i % count}") for i, value in enumerate(op.body.arguments)
+        )
+        results = (result for inner in op.body.ops for result in inner.results)
+        self._names.update((value, f"t{i}") for i, value in enumerate(results))
+        lines = [*self.block(op.body), f"return {', '.join(map(self._name, op.body.yields))}"]
+        text = "\n".join([f"({', '.join(map(self._name, op.body.arguments))}):", *_indented(lines)])
+        label = "_".join(dict.fromkeys(result.name.split("_of")[0] for result in op.results))
+        helper = self.helpers.setdefault(text, f"merge_{label}_{len(self.helpers)}")
+        tiles = ", ".join(self._names_of(op))
+        return f"tl.reduce({tiles if count == 1 else f'({tiles})'}, {op.attribute}, {helper}, keep_dims=True)"
+
     def halves(self, op: Op) -> str:
         rows, columns = op.results[0].type.shape
         return f"{self._name(op.operands[0])}.reshape({rows}, 2, {columns}).permute(0, 2, 1).split()"
@@ -188,6 +220,11 @@ _EXPRESSIONS: dict[str, Callable[[_Writer, Op], str]] = {
         f"tl.broadcast_to({writer._name(op.operands[0])}, {list(op.results[0].type.shape)})"
     ),
     "apply": _Writer.apply,
+    "reshape": lambda writer, op: (
+        f"tl.reshape({writer._name(op.operands[0])}, {list(op.results[0].type.shape)})"
+    ),
+    "reduce": _Writer.reduce,
+    "assert": lambda writer, op: f"tl.device_assert({writer._name(op.operands[0])}, {op.attribute!r})",
     "halves": _Writer.halves,
     "dot": _Writer.dot,
     "load": _Writer.load,

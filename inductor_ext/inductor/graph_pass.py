@@ -20,10 +20,11 @@ from inductor_ext import pipeline
 from inductor_ext.errors import BuildError, BuildWarning, Unsupported
 from inductor_ext.options import Options
 from inductor_ext.regions import op
-from inductor_ext.regions.claims import Claims, Declined, TargetOf
+from inductor_ext.regions.claims import Declined, TargetOf, claim_regions
 from inductor_ext.regions.matmul import allows_tf32
 from inductor_ext.regions.nodes import source_line
 from inductor_ext.regions.region import Region
+from inductor_ext.regions.workspace import Workspace
 from inductor_ext.runtime.devices import chip_of
 from schedules.target import Target, UnsupportedChip, target_for, target_named
 
@@ -34,21 +35,21 @@ def take_regions(graph: Graph, target_of: TargetOf, options: Options) -> list[De
     """Replace regions by launches and build their kernels. If one does not build, start over without it."""
     failed: dict[Region, str] = {}
     while True:
-        claims = Claims(graph, target_of, options, config.emulate_precision_casts, failed)
-        claims.claim_all()
+        workspace = Workspace(graph, options, config.emulate_precision_casts, failed)
+        declined = claim_regions(workspace, target_of)
         launches = {
             op.loads(node.args[0]): node for node in graph.find_nodes(op="call_function", target=op.LAUNCH)
         }
         errors = pipeline.build_all(launches, threads=config.compile_threads or os.cpu_count() or 1)
         if not errors:
-            return claims.declined
+            return declined
         for spec, error in errors.items():
             failed[spec.region] = f"{spec.name} failed to build: {error}"
             message = f"{failed[spec.region]}\nIt comes from {source_line(launches[spec])}"
             if options.claim == "all":
                 raise BuildError(message) from error
             warnings.warn(f"{message}\nInductor compiles it instead.", BuildWarning, stacklevel=2)
-        claims.surgeon.undo()
+        workspace.surgeon.undo()
 
 
 def device_target(device: torch.device, options: Options) -> Target:

@@ -1,11 +1,14 @@
 """Follow a call through Dynamo, AOTAutograd and our pass on fake tensors, and note what it would launch."""
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._dynamo import pgo
 from torch._dynamo.eval_frame import reset_code
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext, detect_fake_mode
@@ -14,6 +17,7 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     FakeTensorMode,
 )
 from torch.fx import GraphModule
@@ -75,9 +79,12 @@ def trace(
 
         return _as_if_on_cpu(module, inputs, compile_graph)
 
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
     try:
         with (
-            FakeTensorMode(allow_non_fake_inputs=True) as mode,
+            mode,
+            # Dynamo remembers the sizes that it sees, and would make the user's later compile dynamic.
+            mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
             torch._functorch.config.patch(enable_autograd_cache=False),
             torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit),
         ):
@@ -88,14 +95,17 @@ def trace(
             f"explain runs nothing, so it cannot follow code that reads a tensor's values ({error})"
         ) from error
     finally:
-        _forget(frames)
+        _forget(frames, mode)
     return result
 
 
-def _forget(frames: list[CodeType]) -> None:
-    """Our entries would count against the recompile limit of the user's later, real compile."""
+def _forget(frames: list[CodeType], mode: FakeTensorMode) -> None:
+    """Remove our compiled frames, which count against the recompile limit, and any fake gradients."""
     for code in frames:
         reset_code(code)
+    for tensor in list(mode.fake_tensor_converter.meta_converter.describer.lookup_tensor):
+        if tensor.is_leaf and isinstance(tensor.grad, FakeTensor):
+            tensor.grad = None
 
 
 def _as_if_on_cpu(module: GraphModule, inputs: Sequence[Any], compile_graph: Callable[..., Any]) -> Any:

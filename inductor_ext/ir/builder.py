@@ -9,7 +9,9 @@ import sympy
 from sympy import Expr, Symbol
 
 from inductor_ext.ir.program import Block, Bound, Op, Shape, Type, Value, placeholder
+from inductor_ext.regions.dtypes import literal
 from inductor_ext.regions.index import expand, symbol
+from inductor_ext.regions.ops import OPS
 from inductor_ext.regions.region import expressions, map_expressions
 
 
@@ -30,8 +32,11 @@ class Builder:
         return Block(tuple(self._arguments), tuple(self._ops))
 
     def value(self, name: str, type: Type) -> Value:
-        self._taken[name] += 1
-        value = Value(name if self._taken[name] == 1 else f"{name}_{self._taken[name]}", type)
+        unique = name
+        while symbol(unique) in self._named:
+            self._taken[name] += 1
+            unique = f"{name}_{self._taken[name] + 1}"
+        value = Value(unique, type)
         self._named[symbol(value.name)] = value
         return value
 
@@ -114,11 +119,44 @@ class Builder:
         type = Type(value.type.dtype, broadcast_shapes(value.type.shape, *shapes), value.type.pointer)
         return value if type == value.type else self.emit(f"{value.name}_tile", type, "broadcast", value)
 
-    def apply(self, op: str, *operands: Value, dtype: str | None = None, name: str | None = None) -> Value:
-        shape = broadcast_shapes(*(operand.type.shape for operand in operands))
-        return self.emit(
-            name or f"{op}_v", Type(dtype or operands[-1].type.dtype, shape), "apply", *operands, attribute=op
+    def reshape(self, tile: Value, shape: Shape) -> Value:
+        type = Type(tile.type.dtype, shape)
+        return tile if type == tile.type else self.emit(tile.name, type, "reshape", tile)
+
+    def apply(self, op: str, *operands: Value | float, name: str | None = None) -> Value:
+        """A float is a number in the dtype of the last value."""
+        dtype = next(operand.type.dtype for operand in reversed(operands) if isinstance(operand, Value))
+        values = [
+            x if isinstance(x, Value) else self.constant("c", Type(dtype), literal(x, dtype))
+            for x in operands
+        ]
+        type = Type(OPS[op].result_dtype(dtype), broadcast_shapes(*(value.type.shape for value in values)))
+        return self.emit(name or f"{op}_v", type, "apply", *values, attribute=op)
+
+    def reduce(
+        self,
+        names: Sequence[str],
+        tiles: Sequence[Value],
+        dim: int,
+        merge: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]],
+    ) -> tuple[Value, ...]:
+        """The results keep the dimension, with an extent of one."""
+        left, right = (
+            [self.value(side, Type(tile.type.dtype)) for tile in tiles] for side in ("left", "right")
         )
+        outer, self._ops = self._ops, []
+        yields = tuple(merge(left, right))
+        block, self._ops = Block((*left, *right), tuple(self._ops), yields), outer
+        shape = tuple(1 if i == dim else extent for i, extent in enumerate(tiles[0].type.shape))
+        results = tuple(
+            self.value(f"{name}_of", Type(tile.type.dtype, shape))
+            for name, tile in zip(names, tiles, strict=True)
+        )
+        self._ops.append(Op("reduce", tuple(tiles), results, dim, block))
+        return results
+
+    def require(self, condition: Value, message: str) -> None:
+        self._ops.append(Op("assert", (condition,), (), message))
 
     def halves(self, tile: Value) -> tuple[Value, ...]:
         rows, columns = tile.type.shape
@@ -142,9 +180,18 @@ class Builder:
     # Control
 
     def loop(
-        self, name: str, stop: Expr, step: int, initial: Sequence[Value], body: Callable[..., Sequence[Value]]
+        self,
+        name: str,
+        stop: Expr,
+        step: int,
+        initial: Sequence[Value],
+        body: Callable[..., Sequence[Value]],
+        stages: int = 1,
     ) -> tuple[Value, ...]:
-        """`body(counter, *carried)` returns the carried values for the next turn."""
+        """`body(counter, *carried)` returns the carried values for the next turn.
+
+        With `stages`, loads run that far ahead. Those that feed a `dot` do so anyway, by the program's stages.
+        """
         limit = self.index(f"{name}_stop", stop)
         counter = self.value(name, Type(self.index_dtype))
         carried = tuple(self.value(value.name, value.type) for value in initial)
@@ -154,5 +201,5 @@ class Builder:
         self._counters.pop()
         block, self._ops = Block((counter, *carried), tuple(self._ops), yields), outer
         results = tuple(self.value(value.name, value.type) for value in initial)
-        self._ops.append(Op("loop", (limit, *initial), results, step, block))
+        self._ops.append(Op("loop", (limit, *initial), results, (step, stages), block))
         return results

@@ -3,8 +3,17 @@
 from sympy import Expr, Integer
 
 from inductor_ext.ir.program import Program, Type, Value
-from inductor_ext.ir.tiles import Frame, Tiles, block_count, overhang
-from inductor_ext.regions.index import ZERO, Quotient, Remainder, Space, expand, known_divisor, symbol
+from inductor_ext.ir.tiles import Frame, Tiles, overhang
+from inductor_ext.regions.index import (
+    ZERO,
+    Quotient,
+    Remainder,
+    Space,
+    ceiling,
+    expand,
+    known_divisor,
+    symbol,
+)
 from inductor_ext.regions.region import BATCH, Dot, K, Load, M, N, Region
 from schedules.matmul import MatmulSchedule
 from schedules.units import ITEM_BYTES, next_power_of_two
@@ -22,9 +31,11 @@ class _MatmulBuilder:
         self.frame, self.builder, self.schedule, self.tile = frame, frame.builder, schedule, schedule.tile
         self.extents = frame.region.space.extents
         blocks = {BATCH: 1, M: self.tile.block_m, N: self.tile.block_n, K: self.tile.block_k}
-        self.reach = {axis: overhang(self.extents[axis], block) for axis, block in blocks.items()}
-        self.tiles_m = block_count(self.extents[M], self.tile.block_m)
-        self.tiles_n = block_count(self.extents[N], self.tile.block_n)
+        self.reach = self.extents | {
+            axis: overhang(self.extents[axis], block) for axis, block in blocks.items()
+        }
+        self.tiles_m = ceiling(self.extents[M], self.tile.block_m)
+        self.tiles_n = ceiling(self.extents[N], self.tile.block_n)
 
     def build(self) -> Program:
         builder, tile, region = self.builder, self.tile, self.frame.region
@@ -56,7 +67,7 @@ class _MatmulBuilder:
             return (ZERO, block) if self.tiles_m == 1 else (block, ZERO)
         if group == 1:
             return self.frame.peel_off("tile_m", block, self.tiles_m, self.tiles_n)
-        bands = block_count(self.tiles_m, group)
+        bands = ceiling(self.tiles_m, group)
         band, block = self.frame.peel_off("band", block, bands, expand(group * self.tiles_n))
         height = Integer(group)
         if known_divisor(self.tiles_m) % group:

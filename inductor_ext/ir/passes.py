@@ -12,7 +12,7 @@ def hoist_invariants(block: Block) -> Block:
     """
     ops: list[Op] = []
     for op in block.ops:
-        if op.body:
+        if op.opcode == "loop" and op.body:
             body = hoist_invariants(op.body)
             varying, kept = set(body.arguments), []
             for inner in body.ops:
@@ -39,7 +39,7 @@ def _merge(block: Block, seen: dict[object, Op], merged: dict[Value, Value]) -> 
     for op in block.ops:
         op = replace(op, operands=tuple(merged.get(value, value) for value in op.operands))
         if op.body:
-            op = replace(op, body=_merge(op.body, dict(seen), merged))
+            op = replace(op, body=_merge(op.body, dict(seen) if op.opcode == "loop" else {}, merged))
         key = op.opcode, op.operands, op.attribute, tuple(result.type for result in op.results)
         if op.is_pure and (first := seen.setdefault(key, op)) is not op:
             merged.update(zip(op.results, first.results, strict=True))
@@ -55,7 +55,7 @@ def remove_dead(block: Block) -> Block:
     """
     live, ops = set(block.yields), []
     for op in reversed(block.ops):
-        if op.writes_memory or not live.isdisjoint(op.results):
+        if op.has_effect or not live.isdisjoint(op.results):
             if op.body:
                 op = replace(op, body=remove_dead(op.body))
             live.update(op.uses)

@@ -10,14 +10,17 @@
 | `offset` | pointer, integers | expression | the pointer moved by that many elements |
 | `cast`, `broadcast` | value | | the value in the result's dtype, or shape |
 | `apply` | values | row of the op table | that op |
+| `reshape` | tile | | the same elements in the result's shape |
+| `reduce` | tiles | dimension | them merged along it by the body, which takes two sets of scalars |
+| `assert` | condition | message | |
 | `halves` | tile | | its left and its right columns |
 | `dot` | a, b, accumulator | whether TF32 | `accumulator + a @ b` |
 | `load` | pointer, [mask] | | the elements, zero where masked |
 | `store` | pointer, value, [mask] | | |
-| `loop` | stop, initial values | step | what the body yielded last |
+| `loop` | stop, initial values | step, stages | what the body yielded last |
 
 Expressions call the operands `_0`, `_1` and so on. A loop's body receives its counter, which starts
-at zero, and then the carried values.
+at zero, and then the carried values. The body of a `reduce` sees nothing outside itself.
 """
 
 from collections.abc import Iterator
@@ -72,15 +75,15 @@ class Op:
             yield from self.body.yields
 
     @property
-    def writes_memory(self) -> bool:
-        return self.opcode == "store" or (
-            self.body is not None and any(op.writes_memory for op in self.body.ops)
+    def has_effect(self) -> bool:
+        return self.opcode in ("store", "assert") or (
+            self.body is not None and any(op.has_effect for op in self.body.ops)
         )
 
     @property
     def is_pure(self) -> bool:
         """It depends on its operands alone, so it may be moved and merged freely."""
-        return self.opcode not in ("load", "store") and self.body is None
+        return self.opcode not in ("load", "store", "assert") and self.body is None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Evaluate a region's scalar program on whole tiles."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,13 +8,20 @@ from sympy import Expr, Integer, Symbol
 
 from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.program import Bound, Shape, Type, Value
-from inductor_ext.regions.index import ZERO, Mask, Space, known_divisor
-from inductor_ext.regions.region import Apply, Cast, Constant, Inside, Load, Position, Region, Store
+from inductor_ext.regions.index import ZERO, Mask, Space, known_divisor, symbol
+from inductor_ext.regions.region import (
+    COLUMN,
+    Apply,
+    Cast,
+    Constant,
+    Inside,
+    Load,
+    Position,
+    Region,
+    Store,
+    Subscript,
+)
 from schedules.units import round_up
-
-
-def block_count(extent: Expr, block: int) -> Expr:
-    return Space({}).divmod(extent + block - 1, Integer(block))[0]
 
 
 def overhang(extent: Expr, block: int) -> Expr:
@@ -43,6 +51,10 @@ class Frame:
             builder.argument(size.name, Type(builder.index_dtype))
         return Frame(builder, region, inputs, outputs)
 
+    @functools.cached_property
+    def subscripts(self) -> dict[Symbol, int]:
+        return {value.name: i for i, value in enumerate(self.region.values) if isinstance(value, Subscript)}
+
     def peel_off(self, name: str, block: Expr, count: Expr, inner: Expr) -> tuple[Expr, Expr]:
         """Split a block's number into one of `count` outer positions and one of `inner` inner ones."""
         if count == 1:
@@ -61,11 +73,19 @@ class Tiles:
         reach: Mapping[Symbol, Expr],
         known: Mapping[int, Value] | None = None,
         unmasked: Symbol | None = None,
+        shape: Shape = (),
     ) -> None:
-        """Coordinates stay below `reach`, which decides the masks. None is needed on the `unmasked` axis."""
+        """Coordinates stay below `reach`, which decides the masks. None is needed on the `unmasked` axis.
+
+        A vector along the columns is loaded at `shape`, if one is given. Each thread then reads the
+        elements that it needs from the cache, instead of getting them from others through shared memory.
+        """
         self._frame, self._builder = frame, frame.builder
         self._coordinates, self._space, self._unmasked = coordinates, Space(reach), unmasked
-        self._values = dict(known or {})
+        self._values, self._shape = dict(known or {}), shape
+
+    def define(self, values: Mapping[int, Value]) -> None:
+        self._values.update(values)
 
     def value(self, position: int) -> Value:
         if position not in self._values:
@@ -76,7 +96,7 @@ class Tiles:
         builder = self._builder
         match value := self._frame.region.values[position]:
             case Load():
-                return self.load(value, f"x{value.input}")
+                return self.load(value, f"x{value.input}", self._shape if value.address.has(COLUMN) else ())
             case Constant(dtype, literal):
                 return builder.constant("c", Type(dtype), literal)
             case Position(dtype, index):
@@ -85,12 +105,30 @@ class Tiles:
                 return self.mask("inside", mask) or builder.constant("inside", Type("bool"), "True")
             case Cast(dtype, (source,)):
                 return builder.cast(self.value(source), dtype, f"as_{dtype}")
-            case Apply(dtype, op, args):
-                return builder.apply(op, *map(self.value, args), dtype=dtype)
+            case Apply(_, op, args):
+                return builder.apply(op, *map(self.value, args))
+            case Subscript():
+                return self._checked(value)
         raise AssertionError(f"the kernel's builder has to supply {value}")
 
     def _at(self, expr: Expr) -> Expr:
-        return expr.xreplace(self._coordinates)
+        named = {
+            name: self._frame.subscripts[name] for name in expr.free_symbols & self._frame.subscripts.keys()
+        }
+        subscripts = {name: symbol(self.value(position).name) for name, position in named.items()}
+        return expr.xreplace({**self._coordinates, **subscripts})
+
+    def _checked(self, subscript: Subscript) -> Value:
+        """An index from memory, asserted to be in range. It becomes zero where it is not, so no read strays."""
+        builder, index = self._builder, self.value(subscript.args[0])
+        name = symbol(index.name)
+        in_range = builder.inside("in_range", [Bound(name, None), Bound(name, subscript.extent)])
+        assert in_range is not None
+        holds = in_range
+        if mask := self.mask("used", subscript.mask):
+            holds = builder.apply("logical_or", in_range, builder.apply("logical_not", mask))
+        builder.require(holds, "index out of bounds")
+        return builder.cast(builder.apply("where", in_range, index, 0.0), builder.index_dtype, "subscript")
 
     def mask(self, name: str, mask: Mask) -> Value | None:
         """Only the bounds that some lane could break."""

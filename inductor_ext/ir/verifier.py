@@ -1,5 +1,6 @@
 """Check that a program is well formed, so that a builder's mistake is named here and not by Triton."""
 
+import math
 from collections.abc import Callable
 
 from inductor_ext.ir.builder import broadcast_shapes
@@ -39,6 +40,13 @@ def _dot(op: Op) -> bool:
     return shapes_agree and a.dtype == b.dtype and accumulator == op.results[0].type
 
 
+def _reduce(op: Op) -> bool:
+    assert op.body is not None
+    scalars = [Type(operand.type.dtype) for operand in op.operands]
+    one_shape = len({operand.type.shape for operand in op.operands}) == 1
+    return one_shape and [value.type for value in (*op.body.arguments, *op.body.yields)] == 3 * scalars
+
+
 def _loop(op: Op) -> bool:
     assert op.body is not None
     carried = op.operands[1:], op.body.arguments[1:], op.body.yields, op.results
@@ -56,6 +64,9 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "apply": _elementwise,
     "broadcast": lambda op: _fits(op.operands[0], op.results[0].type),
     "halves": lambda op: op.operands[0].type.shape[1] == 2 * op.results[0].type.shape[1],
+    "reshape": lambda op: math.prod(op.operands[0].type.shape) == math.prod(op.results[0].type.shape),
+    "reduce": _reduce,
+    "assert": lambda op: op.operands[0].type.dtype == "bool",
     "dot": _dot,
     "load": lambda op: _access(op.operands[0], op.results[0], op.operands[1:]),
     "store": lambda op: _access(op.operands[0], op.operands[1], op.operands[2:]),
@@ -73,7 +84,7 @@ def verify(block: Block, outer: frozenset[Value] = frozenset()) -> None:
         if op.opcode not in _RULES or not _RULES[op.opcode](op):
             raise InvalidProgram(f"the types do not fit the op: {print_op(op)}")
         if op.body:
-            verify(op.body, frozenset(defined))
+            verify(op.body, frozenset(defined if op.opcode == "loop" else ()))
         defined.update(op.results)
     if missing := [value.name for value in block.yields if value not in defined]:
         raise InvalidProgram(f"{missing[0]} is yielded but not defined")

@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from inductor_ext.regions.fusion import Fusion
-from inductor_ext.regions.index import ONE, Space, Within, contiguous_strides
+from inductor_ext.regions.index import ONE, Space, Within, ceiling, contiguous_strides
 from inductor_ext.regions.nodes import fake
 from inductor_ext.regions.region import BATCH, COLUMN, ROW, Tensor
 from inductor_ext.regions.sizes import Sizes
@@ -21,10 +21,10 @@ def padded_copy(
     """
     sizes = Sizes()
     source = sizes.tensor(operand)
-    vector = VECTOR_BYTES // fake(operand).element_size() * ONE
+    vector = VECTOR_BYTES // fake(operand).element_size()
     *batch, height, width = source.shape
     padded = [
-        vector * Space({}).divmod(extent + vector - 1, vector)[0] if grows else extent
+        vector * ceiling(extent, vector) if grows else extent
         for extent, grows in zip((height, width), pad, strict=True)
     ]
     order = slice(None, None, -1 if transposed else 1)

@@ -8,14 +8,13 @@ from torch.fx import Node
 from inductor_ext.regions.fusion import (
     MOST_NODES,
     Fusion,
-    ancestors,
-    inductor_would_inline,
-    stored_for_others,
+    cheapest_cut,
+    is_elementwise,
 )
 from inductor_ext.regions.index import Index, Space
-from inductor_ext.regions.nodes import op_name, size_bytes, tensor_inputs
+from inductor_ext.regions.nodes import tensor_inputs
 from inductor_ext.regions.sizes import Sizes
-from inductor_ext.regions.views import Broadcast, Placement, view_of, view_source
+from inductor_ext.regions.views import Placement, operand_view
 
 
 @dataclass(frozen=True)
@@ -47,40 +46,18 @@ def grow(anchor: Node, index: Index, space: Space, sizes: Sizes, fusion: Fusion)
                 heapq.heappush(pending, user)
         elif before is None:
             before = node
-    kept = _trim(members)
+    kept = cheapest_cut(list(members), [anchor])
     return Epilogue({node: placement for node, placement in members.items() if node in kept}, before)
 
 
 def _place(node: Node, members: dict[Node, Placement], space: Space, sizes: Sizes) -> Placement | None:
     """Where a consumer sits, if all the members that it reads agree on that."""
-    if op_name(node) == "cat":
+    if not is_elementwise(node):
         return None
     placements = set()
     for source in tensor_inputs(node):
         if source in members:
             index, mask = members[source]
-            view = (
-                view_of(node, sizes)
-                if view_source(node)
-                else Broadcast(sizes.shape(source), sizes.shape(node))
-            )
-            placed = view.forward(space, index)
+            placed = operand_view(node, source, sizes).forward(space, index)
             placements.add(placed and (placed[0], tuple(dict.fromkeys(mask + placed[1]))))
     return placements.pop() if len(placements) == 1 else None
-
-
-def _trim(members: dict[Node, Placement]) -> set[Node]:
-    """Give back the tail that Inductor would fold into its next kernel for free, where that stores less.
-
-    y = mm(x, w); h = y.float(); z = h * h; sum(z)  ->  store y, not h and z
-    """
-    anchor = next(iter(members))
-    must_be_stored = (
-        node
-        for node in members
-        if any(user not in members and not inductor_would_inline(user) for user in node.users)
-    )
-    required = ancestors([anchor, *must_be_stored], members)
-    optional = [node for node in members if node not in required]
-    cuts = (required | set(optional[:count]) for count in range(len(optional), -1, -1))
-    return min(cuts, key=lambda cut: sum(map(size_bytes, stored_for_others(cut))))

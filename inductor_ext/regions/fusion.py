@@ -1,24 +1,30 @@
 """What may be fused with what: the rules that every kind of region grows by."""
 
 import heapq
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch.fx import Graph, Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.regions.nodes import arguments, fake, is_tensor, op_name, tensor_inputs
+from inductor_ext.regions.nodes import LOOKUPS, arguments, fake, is_tensor, op_name, size_bytes, tensor_inputs
 from inductor_ext.regions.pointwise import is_pointwise
+from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.sizes import Sizes
 from inductor_ext.regions.views import view_of, view_source
 
 MOST_NODES = 128
 """A region takes at most this many consumers and this many producers, which keeps the pass linear."""
 
+_GATHERING = ("cat", "iota", *LOOKUPS)
+_MOST_PIECES = 4
+"""A region reads every piece of a `cat` under a mask, so it takes only short ones."""
+
 _INLINED_BY_INDUCTOR = {
-    *("convert_element_type", "cat", "copy", "copy_", "constant_pad_nd", "gather", "index", "index_put"),
-    *("prepare_softmax_online", "slice_scatter", "select_scatter", "var", "fma", "cumsum"),
+    *("convert_element_type", "copy", "copy_", "constant_pad_nd", "index", "index_put", "fma", "cumsum"),
+    *("slice_scatter", "select_scatter", "inductor_random", "inductor_randint", *_GATHERING),
 }
+"""Beside pointwise ops and reductions."""
 
 
 class Fusion:
@@ -32,6 +38,10 @@ class Fusion:
         for node in graph.nodes:
             epoch += isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
             self._epochs[node] = epoch
+
+    def adopt(self, node: Node, beside: Node) -> None:
+        """Let a node that was added to the graph take part."""
+        self._epochs[node] = self._epochs[beside]
 
     def together(self, anchor: Node, node: Node) -> bool:
         """Work does not move across a write to memory, or between annotated scopes such as streams."""
@@ -61,12 +71,18 @@ class Fusion:
         return True
 
     def producers(
-        self, anchor: Node, members: Collection[Node], before: Node | None, kept: Collection[Node] = ()
+        self,
+        anchor: Node,
+        members: Collection[Node],
+        before: Node | None,
+        kept: Collection[Node] = (),
+        repeats_unary: bool = False,
     ) -> set[Node]:
         """The nodes that feed a region and are better computed in it than loaded.
 
         Those are the ones that nothing else needs, which would otherwise cost a launch, the ones that
         are free to repeat, and the ones that do not exist yet at `before`. Nodes in `kept` are loaded.
+        With `repeats_unary`, it also takes ops of one large input that Inductor would not store for their other users.
         """
         absorbed: set[Node] = set()
         dying = set(members)
@@ -77,7 +93,8 @@ class Fusion:
             optional = node not in kept and len(absorbed) < MOST_NODES
             if all(user in dying for user in node.users) and optional:
                 dying.add(node)
-            if required or node in dying or (optional and _is_free(node)):
+            cheap = _is_free(node) or (repeats_unary and _is_unary_and_never_stored(node))
+            if required or node in dying or (optional and cheap):
                 absorbed.add(node)
         return absorbed
 
@@ -120,19 +137,36 @@ class _Latest:
 
 def _is_computable(node: Node) -> bool:
     name, sizes = op_name(node), Sizes()
-    if not view_source(node) and name not in ("iota", "cat"):
+    if not view_source(node) and name not in _GATHERING:
         return is_pointwise(node)
     try:
         tensors = [sizes.tensor(each) for each in (node, *tensor_inputs(node)) if is_tensor(each)]
         if name == "iota":
             sizes.each(arguments(node)[key] for key in ("start", "step"))
-        elif name != "cat":
+        elif view_source(node):
             view_of(node, sizes)
     except Unsupported:
         return False
-    if name == "cat" and len({(tensor.dtype, len(tensor.shape)) for tensor in tensors}) > 1:
-        return False
-    return not any(0 in tensor.shape for tensor in tensors) and len(tensors) <= 5
+    if name == "cat":
+        kinds = {(tensor.dtype, len(tensor.shape)) for tensor in tensors}
+        if len(kinds) > 1 or len(arguments(node)["tensors"]) > _MOST_PIECES:
+            return False
+    if name in LOOKUPS:
+        devices = {fake(each).device for each in tensor_inputs(node)}
+        if len(devices) > 1 or (name == "gather" and not all(tensor.shape for tensor in tensors)):
+            return False
+    return not any(0 in tensor.shape for tensor in tensors)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Of a computable node: each of its elements comes from one element of each input, found by a view."""
+    return op_name(node) not in _GATHERING
+
+
+def _is_unary_and_never_stored(node: Node) -> bool:
+    sizes = Sizes()
+    large = [source for source in tensor_inputs(node) if sizes.shape(source) == sizes.shape(node)]
+    return len(large) <= 1 and all(map(inductor_would_inline, node.users))
 
 
 def _is_free(node: Node) -> bool:
@@ -146,10 +180,38 @@ def inductor_would_inline(user: Node) -> bool:
     """Whether Inductor can compute a pointwise operand inside this user, so that it never reaches memory."""
     if view_source(user):
         return all(inductor_would_inline(each) for each in user.users)
-    if not op_name(user):
-        return False
-    tags = getattr(user.target, "tags", ())
-    return torch.Tag.pointwise in tags or torch.Tag.reduction in tags or op_name(user) in _INLINED_BY_INDUCTOR
+    return _is_inductors_pointwise(user) or is_reduction(user)
+
+
+def _is_inductors_pointwise(node: Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    return bool(op_name(node)) and (torch.Tag.pointwise in tags or op_name(node) in _INLINED_BY_INDUCTOR)
+
+
+def forced_into_memory(inputs: Iterable[Node]) -> list[Node]:
+    """The inputs of a region that Inductor would have computed in passing, and must now store."""
+    return [
+        node
+        for node in inputs
+        if _is_inductors_pointwise(node) and all(map(inductor_would_inline, node.users))
+    ]
+
+
+def cheapest_cut(members: Sequence[Node], anchors: Iterable[Node]) -> set[Node]:
+    """Give back the tail that Inductor would fold into its next kernel for free, where that stores less.
+
+    y = mm(x, w); h = y.float(); z = h * h; sum(z)  ->  store y, not h and z
+    """
+    grown = set(members)
+    must_be_stored = (
+        node
+        for node in members
+        if any(user not in grown and not inductor_would_inline(user) for user in node.users)
+    )
+    required = ancestors([*anchors, *must_be_stored], grown)
+    optional = [node for node in members if node not in required]
+    cuts = (required | set(optional[:count]) for count in range(len(optional), -1, -1))
+    return min(cuts, key=lambda cut: sum(map(size_bytes, stored_for_others(cut))))
 
 
 def stored_for_others(members: Collection[Node]) -> list[Node]:

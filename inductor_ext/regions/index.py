@@ -101,6 +101,11 @@ def _divided(size: Expr, divisor: Expr) -> Expr | None:
     return expand(ratio) if all(sympy.denom(term) == 1 for term in sympy.Add.make_args(ratio)) else None
 
 
+def ceiling(size: Expr, divisor: int) -> Expr:
+    """`size / divisor`, rounded up."""
+    return Space({}).divmod(size + divisor - 1, Integer(divisor))[0]
+
+
 class Space:
     """Axes with their extents. It builds expressions in their simplest form, and proves things of them."""
 
@@ -183,12 +188,13 @@ class Space:
             return expand(x), ZERO
         whole, rest = ZERO, ZERO
         for varying, coefficient in self.terms(x).items():
-            if varying == 1 and coefficient.is_Integer and divisor.is_Integer:
-                whole, rest = whole + coefficient // divisor, rest + coefficient % divisor
-            elif (multiple := _divided(coefficient, divisor)) is not None:
-                whole += multiple * varying
-            else:
-                rest += coefficient * varying
+            for part in (coefficient,) if divisor.is_Add else sympy.Add.make_args(coefficient):
+                if varying == 1 and part.is_Integer and divisor.is_Integer:
+                    whole, rest = whole + part // divisor, rest + part % divisor
+                elif (multiple := _divided(part, divisor)) is not None:
+                    whole += multiple * varying
+                else:
+                    rest += part * varying
         if not self.nonnegative(rest):
             return Quotient(expand(x), divisor), Remainder(expand(x), divisor)
         quotient, remainder = self._divide(expand(rest), divisor)
@@ -268,7 +274,7 @@ class Space:
             return not (start := expand(expr - lane)).has(lane) and known_divisor(start) % width == 0
 
         while width > 1:
-            groups = self.divmod(self.extents[axis] + width - 1, Integer(width))[0]
+            groups = ceiling(self.extents[axis], width)
             space = Space(self.extents | {axis: groups, lane: Integer(width)})
             spread = {axis: width * axis + lane}
             indices = [space.simplify(condition.index.xreplace(spread)) for condition in mask]

@@ -1,5 +1,6 @@
 """A matmul node and what grows around it, as a region."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,8 +10,8 @@ from torch.fx import Node
 from inductor_ext.errors import Unsupported
 from inductor_ext.regions import dtypes
 from inductor_ext.regions.epilogue import grow
-from inductor_ext.regions.fusion import Fusion, inductor_would_inline, stored_for_others
-from inductor_ext.regions.index import ONE, Index, Space, Within, contiguous_strides, known_divisor
+from inductor_ext.regions.fusion import Fusion, forced_into_memory, inductor_would_inline, stored_for_others
+from inductor_ext.regions.index import ONE, Index, Space, Within, ceiling, contiguous_strides, known_divisor
 from inductor_ext.regions.nodes import arguments, fake, op_name, size_bytes
 from inductor_ext.regions.pointwise import is_pointwise
 from inductor_ext.regions.region import BATCH, Dot, K, M, N
@@ -96,7 +97,7 @@ class MatmulSite:
                 continue
             if known_divisor(tensor.shape[-1]) % vector == 0 or self._sizes.hint(tensor.shape[-1]) < vector:
                 continue
-            row = vector * self._space.divmod(tensor.shape[-1] + vector - 1, vector * ONE)[0]
+            row = vector * ceiling(tensor.shape[-1], vector)
             padded = {base: contiguous_strides((*tensor.shape[:-1], row))}
             trial = Translator(self._space, self._sizes, (), strides=padded)
             load = trial.scalars.values[trial.load(operand.node, self._index(*axes), (), operand.views)]
@@ -148,7 +149,7 @@ class MatmulSite:
             "add", product, times(pointwise.operand(named["self"], "float32"), named["beta"])
         )
 
-    def unfused(self, problem: Matmul) -> Unfused:
+    def unfused(self, problem: Matmul, inputs: Iterable[Node]) -> Unfused:
         """What the epilogue would cost in Inductor's hands. The library adds a bias vector for free."""
         epilogue_bytes = (problem.fused.read_bytes + problem.fused.write_bytes) * problem.product_elements
         computed = [node for node in self.outputs if node is not self.anchor]
@@ -157,8 +158,15 @@ class MatmulSite:
             return Unfused()
         product_bytes = size_bytes(self.anchor)
         if computed and all(map(inductor_would_inline, self._outside_readers())):
-            return Unfused(0, max(epilogue_bytes + product_bytes - 2 * sum(map(size_bytes, self.outputs)), 0))
-        return Unfused(1, product_bytes + epilogue_bytes)
+            launches, moved = (
+                0,
+                max(epilogue_bytes + product_bytes - 2 * sum(map(size_bytes, self.outputs)), 0),
+            )
+        else:
+            launches, moved = 1, product_bytes + epilogue_bytes
+        # Inductor would compute these inside its kernel, such as dropout's random numbers. We have to load them.
+        forced = forced_into_memory(inputs)
+        return Unfused(launches - len(forced), moved - 2 * sum(map(size_bytes, forced)))
 
     def _outside_readers(self) -> list[Node]:
         return [user for node in self.members for user in node.users if user not in self.members]

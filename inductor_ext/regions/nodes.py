@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+LOOKUPS = ("embedding", "gather")
+
 
 def op_name(node: Node) -> str:
     """`add` for every overload of `aten.add`, and nothing for what is not one of torch's own ops."""

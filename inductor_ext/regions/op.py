@@ -20,7 +20,7 @@ class Spec:
     region: Region
     chip: Chip
     hints: tuple[int, ...]
-    """The sizes that the schedule is chosen for."""
+    """The sizes that were traced. Their kernel is built ahead of the first launch."""
 
     @property
     def name(self) -> str:

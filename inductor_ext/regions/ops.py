@@ -23,6 +23,9 @@ class Op:
         text = self.floats or self.integers or self.booleans or ""
         return sum(f"{{{position}}}" in text for position in range(3))
 
+    def result_dtype(self, operands: str) -> str:
+        return "bool" if self.operands == "promoted" else operands
+
     def spelling(self, dtype: str) -> str | None:
         return self.floats if is_float(dtype) else self.booleans if dtype == "bool" else self.integers
 
@@ -75,6 +78,7 @@ OPS: dict[str, Op] = {
     "reciprocal": Op("1.0 / {0}"),
     "fmod": _libdevice("fmod", 2, "{0} % {1}"),
     "remainder": Op(_floored(_FMOD), _floored(_MOD)),
+    "rounded_divide": Op(_ROUNDED_DIVISION),
     "trunc_divide": Op(f"libdevice.trunc({_ROUNDED_DIVISION})", "{0} // {1}"),
     "floor_divide": Op(
         f"tl.where({{1}} == 0, {{0}} / {{1}}, "

@@ -42,13 +42,15 @@ class Pointwise:
         return self._from_table(node, ALIASES.get(name, name), dtype)
 
     def operand(self, argument: Any, dtype: str, rounds: bool = False) -> int:
-        """A tensor or a number, converted for an op on `dtype`. Arithmetic keeps float32's precision."""
+        """A tensor or a number, converted for an op on `dtype`. Arithmetic keeps float32's precision.
+
+        A comparison `rounds` its operands as eager does, so that `x == x.amax()` finds the maximum.
+        """
         scalars, held = self.scalars, dtypes.computed_in(dtype)
         if isinstance(argument, bool | int | float):
             return scalars.constant(argument, dtype if rounds else held)
         if is_tensor(argument):
             value = self.read(argument)
-            rounds = rounds and dtypes.name_of(fake(argument).dtype) != dtype
         else:
             value = scalars.add(Position("int64", self.sizes(argument)))
         return scalars.rounded(value, dtype) if rounds else scalars.cast(value, held)
@@ -64,9 +66,7 @@ class Pointwise:
         if OPS[name].operands == "promoted":
             examples = [_example(argument) for argument in (given[0], given[-1])]
             common = dtypes.name_of(torch.result_type(*examples))
-            return self.scalars.apply(
-                name, *(self.operand(x, common, rounds=True) for x in given), dtype="bool"
-            )
+            return self.scalars.apply(name, *(self.operand(x, common, rounds=True) for x in given))
         types = ["bool" if OPS[name].operands == "bool" else dtype] * len(given)
         if name == "where":
             types[0] = "bool"

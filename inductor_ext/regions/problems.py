@@ -2,21 +2,30 @@
 
 import functools
 import math
+from typing import cast
 
 from sympy import Symbol
 
 from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.region import BATCH, COLUMN, ROW, Apply, Dot, K, Load, M, N, Region, Store
+from inductor_ext.regions.passes_over_rows import Passes
+from inductor_ext.regions.region import BATCH, COLUMN, ROW, Dot, K, Load, M, N, Region, Store
+from inductor_ext.regions.rewrites import in_fewest_passes
 from schedules.copy import Copy
 from schedules.matmul import Epilogue, Matmul
-from schedules.units import ITEM_BYTES, VECTOR_BYTES
+from schedules.reduction import Reduction
+from schedules.units import ITEM_BYTES, VECTOR_BYTES, next_power_of_two
 
 
-def extents(region: Region, sizes: tuple[int, ...]) -> dict[Symbol, int]:
-    """An empty launch runs nothing, so it may as well be planned as the smallest one."""
-    return {axis.symbol: max(evaluate(axis.extent, region.bind(sizes)), 1) for axis in region.axes}
+def extents(region: Region, sizes: tuple[int, ...], rounded: bool) -> dict[Symbol, int]:
+    """If `rounded`, an extent that may change is taken as the next power of two, so that few schedules serve all."""
+    found = {}
+    for axis in region.axes:
+        extent = max(evaluate(axis.extent, region.bind(sizes)), 1)
+        found[axis.symbol] = next_power_of_two(extent) if rounded and not axis.extent.is_Integer else extent
+    return found
 
 
+@functools.lru_cache(maxsize=4096)
 def vector_width(
     region: Region, access: Load | Store, axes: tuple[Symbol, ...], masked_k: bool = True
 ) -> int:
@@ -28,15 +37,19 @@ def vector_width(
 
 
 @functools.lru_cache(maxsize=4096)
-def describe_matmul(region: Region, sizes: tuple[int, ...]) -> Matmul:
-    extent = extents(region, sizes)
+def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Matmul:
+    extent = extents(region, sizes, rounded)
     [dot] = (value for value in region.values if isinstance(value, Dot))
     a, b = (region.values[arg] for arg in dot.args)
     assert isinstance(a, Load) and isinstance(b, Load)
-    origin = region.bind(sizes) | dict.fromkeys(extent, 0)
+    origin = region.bind(sizes) | dict.fromkeys(region.space.extents, 0)
 
-    def stride(load: Load, axis: Symbol) -> int:
-        return evaluate(load.address, origin | {axis: 1}) - evaluate(load.address, origin)
+    def strides(load: Load, outer: Symbol) -> tuple[int, int]:
+        """Those of a dense operand that lies the same way."""
+        steps = [
+            evaluate(load.address, origin | {axis: 1}) - evaluate(load.address, origin) for axis in (outer, K)
+        ]
+        return (1, max(extent[outer], 2)) if steps[0] == 1 != steps[1] else (max(extent[K], 2), 1)
 
     operands = (a, (M, K)), (b, (K, N))
     widths = [vector_width(region, load, axes, masked_k=False) for load, axes in operands]
@@ -46,8 +59,8 @@ def describe_matmul(region: Region, sizes: tuple[int, ...]) -> Matmul:
         extent[K],
         a.dtype,
         b.dtype,
-        (stride(a, M), stride(a, K)),
-        (stride(b, K), stride(b, N)),
+        strides(a, M),
+        strides(b, N)[::-1],
         extent[BATCH],
         dot.tf32,
         _describe_epilogue(region, extent),
@@ -71,8 +84,43 @@ def _describe_epilogue(region: Region, extent: dict[Symbol, int]) -> Epilogue:
     )
 
 
-def describe_copy(region: Region, sizes: tuple[int, ...]) -> Copy:
-    extent = extents(region, sizes)
+def describe_copy(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Copy:
+    extent = extents(region, sizes, rounded)
     return Copy(
         extent[ROW], extent[COLUMN], 2 * math.prod(extent.values()) * ITEM_BYTES[region.outputs[0].dtype]
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def describe_reduction(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Reduction:
+    extent, passes = extents(region, sizes, rounded), Passes(region)
+    loads = [cast(Load, region.values[position]) for position in passes.streamed_loads]
+
+    def item_bytes(access: Load | Store) -> int:
+        return ITEM_BYTES[region.tensor_of(access).dtype]
+
+    tiles: list[Load | Store] = [*loads, *passes.whole_stores]
+
+    def contiguous_bytes(axis: Symbol) -> int:
+        origin = region.bind(sizes) | dict.fromkeys(region.space.extents, 0)
+        steps = (
+            evaluate(tile.address, origin | {axis: 1}) - evaluate(tile.address, origin) for tile in tiles
+        )
+        return sum(item_bytes(tile) for tile, step in zip(tiles, steps, strict=True) if abs(step) == 1)
+
+    across_rows = contiguous_bytes(ROW) > contiguous_bytes(COLUMN)
+    return Reduction(
+        rows=extent[ROW],
+        columns=extent[COLUMN],
+        read_bytes=sum(map(item_bytes, loads)),
+        write_bytes=sum(map(item_bytes, passes.whole_stores)),
+        item_bytes=min(map(item_bytes, tiles), default=4),
+        vector=max(
+            (vector_width(region, tile, (ROW if across_rows else COLUMN,)) for tile in tiles), default=1
+        ),
+        across_rows=across_rows,
+        held=passes.held(),
+        passes=Passes(in_fewest_passes(region)).count,
+        column_sums=len(passes.reductions(axis=ROW)),
+        splits=extent[BATCH],
     )

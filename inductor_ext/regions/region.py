@@ -1,7 +1,8 @@
 """A region: everything that one kernel computes, as frozen data.
 
 Its values form a scalar program over an iteration space. A value refers to earlier ones by position.
-Loads and stores carry their address and their whole mask, so views leave no other trace.
+Loads and stores carry their address and their whole mask, so views leave no other trace. A value whose
+expressions name a `Subscript` has that among its arguments.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from sympy import Expr, Symbol
 from inductor_ext.regions.index import Index, Mask, Space, size_symbol, symbol
 
 BATCH, M, N, K = (symbol(name) for name in "bmnk")
-ROW, COLUMN = symbol("row"), symbol("column")
+ROW, COLUMN, PART = symbol("row"), symbol("column"), symbol("part")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Load:
     input: int
     address: Expr
     mask: Mask
-    args: tuple[()] = ()
+    args: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Position:
 
     dtype: str
     index: Expr
-    args: tuple[()] = ()
+    args: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Inside:
 
     mask: Mask
     dtype: str = "bool"
-    args: tuple[()] = ()
+    args: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,33 @@ class Dot:
     tf32: bool = False
 
 
-Value = Load | Constant | Position | Inside | Cast | Apply | Dot
+@dataclass(frozen=True)
+class Reduce:
+    """One field of a combiner's state, over the elements of an axis where the mask is true.
+
+    The arguments are an element or, with one for each field, a state from an earlier launch.
+    """
+
+    dtype: str
+    combiner: str
+    args: tuple[int, ...]
+    mask: Mask
+    field: int = 0
+    axis: Symbol = COLUMN
+
+
+@dataclass(frozen=True)
+class Subscript:
+    """A value that addresses use under a name. Where the mask is true it must be in [0, extent)."""
+
+    name: Symbol
+    extent: Expr
+    mask: Mask
+    args: tuple[int, ...]
+    dtype: str = "int64"
+
+
+Value = Load | Constant | Position | Inside | Cast | Apply | Dot | Reduce | Subscript
 
 
 @dataclass(frozen=True)
@@ -107,7 +134,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Region:
-    kind: Literal["matmul", "copy"]
+    kind: Literal["matmul", "reduction", "copy"]
     axes: tuple[Axis, ...]
     sizes: int
     """How many sizes (`s0`, `s1`, ...) arrive at launch."""
@@ -120,7 +147,8 @@ class Region:
 
     @property
     def space(self) -> Space:
-        return Space({axis.symbol: axis.extent for axis in self.axes})
+        subscripts = {value.name: value.extent for value in self.values if isinstance(value, Subscript)}
+        return Space({axis.symbol: axis.extent for axis in self.axes} | subscripts)
 
     @property
     def size_symbols(self) -> tuple[Symbol, ...]:
@@ -145,7 +173,7 @@ class Region:
         needed = set(roots)
         for position in reversed(range(len(self.values))):
             value = self.values[position]
-            if position in needed and (through_accumulations or not isinstance(value, Dot)):
+            if position in needed and (through_accumulations or not isinstance(value, Dot | Reduce)):
                 needed.update(value.args)
         return sorted(needed)
 
@@ -176,26 +204,31 @@ def expressions(data: object) -> Iterator[Expr]:
     return iter(found)
 
 
+def without_dead_values(region: Region) -> Region:
+    kept = region.needed_for(store.value for store in region.stores)
+    renumbered = {old: new for new, old in enumerate(kept)}
+    values: list[Any] = [region.values[old] for old in kept]
+    return dataclasses.replace(
+        region,
+        values=tuple(dataclasses.replace(v, args=tuple(renumbered[arg] for arg in v.args)) for v in values),
+        stores=tuple(dataclasses.replace(store, value=renumbered[store.value]) for store in region.stores),
+    )
+
+
 def compact(region: Region) -> tuple[Region, list[int], list[int]]:
     """Drop unused values, inputs and sizes, and number the rest in order of use.
 
     Also returns the old positions of the inputs and of the sizes that remain.
     """
-    kept = region.needed_for(store.value for store in region.stores)
-    renumbered = {old: new for new, old in enumerate(kept)}
+    region = without_dead_values(region)
     inputs: dict[int, int] = {}
-    values = []
-    for old in kept:
-        value: Any = region.values[old]
-        if isinstance(value, Load):
-            value = dataclasses.replace(value, input=inputs.setdefault(value.input, len(inputs)))
-        values.append(dataclasses.replace(value, args=tuple(renumbered[arg] for arg in value.args)))
-    region = dataclasses.replace(
-        region,
-        inputs=tuple(region.inputs[old] for old in inputs),
-        values=tuple(values),
-        stores=tuple(dataclasses.replace(store, value=renumbered[store.value]) for store in region.stores),
+    values = tuple(
+        dataclasses.replace(value, input=inputs.setdefault(value.input, len(inputs)))
+        if isinstance(value, Load)
+        else value
+        for value in region.values
     )
+    region = dataclasses.replace(region, inputs=tuple(region.inputs[old] for old in inputs), values=values)
     if not region.sizes:
         return region, list(inputs), []
     used = set().union(*(expr.free_symbols for expr in expressions(region)))

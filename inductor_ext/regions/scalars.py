@@ -48,9 +48,10 @@ class Scalars:
     def rounded(self, value: int, dtype: str) -> int:
         return self.widened(self.cast(value, dtype))
 
-    def apply(self, op: str, *args: int, dtype: str | None = None) -> int:
-        """The last argument's dtype selects the spelling, and is the result's unless that is given."""
-        operands = self.dtype(args[-1])
-        if OPS[op].spelling(operands) is None:
-            raise Unsupported(f"{op} of {operands} is not supported")
-        return self.add(Apply(dtype or operands, op, args))
+    def apply(self, op: str, *operands: int | float) -> int:
+        """An int is a value's position. A float is a number, in the dtype of the last value."""
+        dtype = next(self.dtype(operand) for operand in reversed(operands) if isinstance(operand, int))
+        if OPS[op].spelling(dtype) is None:
+            raise Unsupported(f"{op} of {dtype} is not supported")
+        args = tuple(each if isinstance(each, int) else self.constant(each, dtype) for each in operands)
+        return self.add(Apply(OPS[op].result_dtype(dtype), op, args))

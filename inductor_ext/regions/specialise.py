@@ -39,7 +39,9 @@ def specialise(region: Region, sizes: Sequence[int], aligned: Sequence[bool] | N
         divisor if size % divisor == 0 else 1 for size, divisor in zip(sizes, wanted, strict=True)
     )
     greatest = region.bind(sizes)
-    greatest |= {axis.symbol: max(evaluate(axis.extent, greatest) - 1, 0) for axis in region.axes}
+    greatest |= {
+        axis: max(evaluate(extent, greatest) - 1, 0) for axis, extent in region.space.extents.items()
+    }
     wide = any(_magnitude(index, greatest) > _LARGEST_NARROW_INDEX for index in _indices(region))
     flags = tuple(aligned or (tensor.aligned for tensor in region.tensors))
     return Variant(_substituted(region, divisors, flags), divisors, wide)

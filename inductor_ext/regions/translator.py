@@ -1,17 +1,29 @@
 """Evaluate FX nodes at symbolic indices, which turns them into a region's values, loads and stores."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 import torch
+from sympy import Expr, Symbol
 from torch.fx import Node
 
 from inductor_ext.regions import dtypes
-from inductor_ext.regions.index import ZERO, Index, Mask, Space, Within, expand
-from inductor_ext.regions.nodes import arguments, fake, hint, op_name
+from inductor_ext.regions.index import ZERO, Index, Mask, Space, Within, expand, symbol
+from inductor_ext.regions.nodes import LOOKUPS, arguments, fake, hint, op_name
 from inductor_ext.regions.pointwise import Pointwise
-from inductor_ext.regions.region import Axis, Inside, Load, Position, Region, Store, Tensor, compact
+from inductor_ext.regions.region import (
+    Axis,
+    Inside,
+    Load,
+    Position,
+    Region,
+    Store,
+    Subscript,
+    Tensor,
+    compact,
+    expressions,
+)
 from inductor_ext.regions.scalars import Scalars
 from inductor_ext.regions.sizes import Sizes
 from inductor_ext.regions.views import Broadcast, view_of, view_source
@@ -24,8 +36,16 @@ class Candidate:
     region: Region
     inputs: tuple[Node, ...]
     sizes: tuple[torch.SymInt, ...]
-    hints: tuple[int, ...]
-    """Those sizes in the call that was traced."""
+
+    @staticmethod
+    def compacted(region: Region, inputs: tuple[Node, ...], sizes: tuple[torch.SymInt, ...]) -> "Candidate":
+        region, used_inputs, used_sizes = compact(region)
+        return Candidate(region, tuple(inputs[i] for i in used_inputs), tuple(sizes[i] for i in used_sizes))
+
+    @property
+    def hints(self) -> tuple[int, ...]:
+        """The sizes in the call that was traced."""
+        return tuple(map(hint, self.sizes))
 
 
 class Translator:
@@ -38,7 +58,9 @@ class Translator:
         strides: Mapping[Node, Index] | None = None,
     ) -> None:
         """Nodes `inside` are computed, and all others loaded, with their own strides or with `strides`."""
-        self.space, self.sizes, self.scalars = space, sizes, Scalars()
+        self.space, self.sizes, self.scalars = Space(space.extents), sizes, Scalars()
+        self._axes = tuple(Axis(*item) for item in space.extents.items())
+        self._subscripts: dict[Symbol, int] = {}
         self.known: dict[Node, int] = {}
         """Nodes that are only ever read at one index, with their values there."""
         self._inside, self._rounds_every_op, self._strides = inside, rounds_every_op, strides or {}
@@ -72,16 +94,39 @@ class Translator:
 
     def _evaluate(self, node: Node, index: Index, mask: Mask) -> int:
         if node not in self._inside:
-            return self.scalars.widened(self.load(node, index, self._with_edges(node, index, mask)))
+            address = self.space.linearize(index, self._tensor(node).strides)
+            return self.scalars.widened(self.load(node, index, self._with_edges([address], mask)))
         if source := view_source(node):
             return self.value(source, view_of(node, self.sizes).backward(self.space, index), mask)
         if op_name(node) == "iota":
             named = arguments(node)
             position = expand(self.sizes(named["start"]) + self.sizes(named["step"]) * index[0])
-            return self.scalars.add(Position(dtypes.name_of(fake(node).dtype), position))
+            return self.add(Position(dtypes.name_of(fake(node).dtype), position))
         if op_name(node) == "cat":
             return self._concatenated(node, index, mask)
+        if op_name(node) in LOOKUPS:
+            return self._looked_up(node, index, mask)
         return self.finished(node, self.pointwise(node, index, mask).compute(node))
+
+    def add(self, value: Load | Position | Inside | Subscript) -> int:
+        """Add a value that has index expressions, and so may depend on subscripts."""
+        names = set().union(*(expr.free_symbols for expr in expressions(value))) if self._subscripts else ()
+        used = tuple(position for name, position in self._subscripts.items() if name in names)
+        return self.scalars.add(replace(value, args=value.args + used))
+
+    def _looked_up(self, node: Node, index: Index, mask: Mask) -> int:
+        """`embedding` and `gather` read their source at an index that comes from memory."""
+        named = arguments(node)
+        if op_name(node) == "embedding":
+            source, dim, picks, at = named["weight"], 0, named["indices"], index[:-1]
+            index = (ZERO, index[-1])
+        else:
+            source, dim, picks, at = named["self"], named["dim"] % len(index), named["index"], index
+        picked = self.scalars.cast(self.value(picks, at, mask), "int64")
+        name, extent = symbol(f"i{len(self._subscripts)}"), self.sizes.shape(source)[dim]
+        self._subscripts[name] = self.add(Subscript(name, extent, self._with_edges(at, mask), (picked,)))
+        self.space.extents[name] = extent
+        return self.value(source, (*index[:dim], name, *index[dim + 1 :]), mask)
 
     def _concatenated(self, node: Node, index: Index, mask: Mask) -> int:
         named, scalars = arguments(node), self.scalars
@@ -91,9 +136,7 @@ class Translator:
             position = ZERO if here.extent == 1 else here.index
             value = self.value(piece, (*index[:dim], position, *index[dim + 1 :]), (*mask, here))
             result = (
-                value
-                if result is None
-                else scalars.apply("where", scalars.add(Inside((here,))), value, result)
+                value if result is None else scalars.apply("where", self.add(Inside((here,))), value, result)
             )
             start += here.extent
         assert result is not None
@@ -104,7 +147,7 @@ class Translator:
         while node in views and (source := view_source(node)):
             node, index = source, view_of(node, self.sizes).backward(self.space, index)
         address = self.space.linearize(index, self._tensor(node).strides)
-        return self.scalars.add(Load(self._tensor(node).dtype, list(self._inputs).index(node), address, mask))
+        return self.add(Load(self._tensor(node).dtype, list(self._inputs).index(node), address, mask))
 
     def _tensor(self, node: Node) -> Tensor:
         if node not in self._inputs:
@@ -112,10 +155,10 @@ class Translator:
             self._inputs[node] = replace(tensor, strides=self._strides.get(node, tensor.strides))
         return self._inputs[node]
 
-    def _with_edges(self, node: Node, index: Index, mask: Mask) -> Mask:
-        """A load stops at the end of each axis that its address or its mask moves with."""
-        moving = [self.space.linearize(index, self._tensor(node).strides), *(each.index for each in mask)]
-        axes = dict.fromkeys(axis for expr in moving for axis in self.space.axes_of(expr))
+    def _with_edges(self, index: Iterable[Expr], mask: Mask) -> Mask:
+        """An access stops at the end of each axis that its index or its mask moves with."""
+        moving = [*index, *(condition.index for condition in mask)]
+        axes = [axis.symbol for axis in self._axes if any(expr.has(axis.symbol) for expr in moving)]
         return (*self.space.unproved(mask), *self.space.edges(axes))
 
     def store(self, tensor: Tensor, value: int, index: Index, mask: Mask) -> None:
@@ -124,20 +167,8 @@ class Translator:
         self._stores.append(Store(len(self._outputs), self.scalars.cast(value, tensor.dtype), address, mask))
         self._outputs.append(tensor)
 
-    def candidate(self, kind: Any) -> Candidate:
-        region, inputs, sizes = compact(
-            Region(
-                kind,
-                tuple(Axis(*item) for item in self.space.extents.items()),
-                len(self.sizes.passed),
-                tuple(self._inputs.values()),
-                tuple(self._outputs),
-                tuple(self.scalars.values),
-                tuple(self._stores),
-                exact=self._rounds_every_op,
-            )
-        )
-        nodes, passed = list(self._inputs), tuple(self.sizes.passed[position] for position in sizes)
-        return Candidate(
-            region, tuple(nodes[position] for position in inputs), passed, tuple(map(hint, passed))
-        )
+    def candidate(self, kind: Literal["matmul", "reduction", "copy"]) -> Candidate:
+        inputs, sizes = tuple(self._inputs.values()), tuple(self.sizes.passed)
+        program = tuple(self._outputs), tuple(self.scalars.values), tuple(self._stores)
+        region = Region(kind, self._axes, len(sizes), inputs, *program, exact=self._rounds_every_op)
+        return Candidate.compacted(region, tuple(self._inputs), sizes)

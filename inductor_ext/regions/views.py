@@ -200,6 +200,11 @@ def view_source(node: Node) -> Node | None:
     return source if op_name(node) in _VIEWS and not reinterprets else None
 
 
+def operand_view(node: Node, source: Node, sizes: Sizes) -> View:
+    """How a view or a pointwise op reads one of its inputs."""
+    return view_of(node, sizes) if view_source(node) else Broadcast(sizes.shape(source), sizes.shape(node))
+
+
 def view_of(node: Node, sizes: Sizes) -> View:
     source = view_source(node)
     assert source is not None

@@ -31,7 +31,7 @@ def explain(
 
 def _describe(spec: Spec, source_line: str) -> KernelReport:
     variant = pipeline.traced_variant(spec)
-    built = pipeline.build(spec, variant)
+    built = pipeline.build(spec, variant, spec.hints)
     # Equal regions share one text, so the user's line is added here. Escaping keeps it a comment.
     origin = source_line if source_line.isprintable() else ascii(source_line)
     return KernelReport(

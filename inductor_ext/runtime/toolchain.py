@@ -43,5 +43,7 @@ def compile_source(source: Source, chip: Chip) -> Any:
             "num_warps": source.warps,
             "num_stages": source.stages,
             "enable_fp_fusion": source.contracts,
+            "debug": "tl.device_assert(" in source.text,
+            "sanitize_overflow": False,
         },
     )

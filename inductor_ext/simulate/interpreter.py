@@ -18,7 +18,7 @@ from inductor_ext.emit.source import Source
 from inductor_ext.errors import SimulationError
 from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, load_module
 from inductor_ext.simulate.memory import Memory
-from inductor_ext.simulate.numerics import Libdevice, builder_repairs
+from inductor_ext.simulate.numerics import Libdevice, builder_repairs, tree_reduce
 
 
 def simulate(
@@ -86,11 +86,12 @@ def interpreting(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
     with LANGUAGE_LOCK, contextlib.ExitStack() as stack:
-        options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        options = dataclasses.replace(builder.options, sanitize_overflow=False, debug=True)
         stack.enter_context(
             mock.patch.dict(vars(builder), builder_repairs(builder) | methods, options=options)
         )
         stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_and_index))
+        stack.enter_context(mock.patch.object(interpreter.ReduceOps, "generic_reduce", tree_reduce))
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call))
         stack.enter_context(np.errstate(all="ignore"))
         # Library functions such as tl.sum are written against tl.core, which the kernel does not import.

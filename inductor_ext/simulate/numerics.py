@@ -1,4 +1,4 @@
-"""The arithmetic that Triton's interpreter lacks or gets wrong: bfloat16, TF32 and libdevice."""
+"""The arithmetic that Triton's interpreter lacks or gets wrong: bfloat16, TF32, reductions and libdevice."""
 
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +59,22 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
         "create_fma": fma,
         "get_bf16": lambda value: _narrowed(np.array([value]), tl.bfloat16),
     }
+
+
+def tree_reduce(reduction: Any, tiles: tuple[Any, ...]) -> list[Any]:
+    """Merge halves, as a GPU's shuffles do. The interpreter's own way calls the combiner for every element."""
+    tiles, axis = reduction.unravel(tiles, reduction.axis)
+    data = [tile.handle.data for tile in tiles]
+    while data[0].shape[axis] > 1:
+        halves = [
+            [reduction.to_tensor(half, tile.dtype) for half in np.split(each, 2, axis)]
+            for each, tile in zip(data, tiles, strict=True)
+        ]
+        merged = reduction.combine_fn(*(pair[side] for side in (0, 1) for pair in halves))
+        data = [each.handle.data for each in (merged if isinstance(merged, tuple) else (merged,))]
+    if not reduction.keep_dims:
+        data = [each.squeeze(axis) for each in data]
+    return [reduction.to_tensor(each, tile.dtype) for each, tile in zip(data, tiles, strict=True)]
 
 
 class Libdevice:

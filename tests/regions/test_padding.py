@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
-from inductor_ext.regions import claims
+from inductor_ext.regions import matmul_claims as claims
 from schedules import Matmul
 from schedules.planning import Plan, Unfused, plan_library, plan_ours
 from schedules.target import target_named
@@ -96,15 +96,6 @@ def always_padding_for_the_library():
     with (
         mock.patch.object(claims, "plan_library", as_if_large),
         mock.patch.object(claims, "worth_taking", lambda *plans: False),
-    ):
-        yield
-
-
-@pytest.fixture
-def uncached():
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
 
