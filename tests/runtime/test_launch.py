@@ -1,0 +1,117 @@
+"""Our launcher and Triton's own, side by side, as the CUDA driver sees them."""
+
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from inductor_ext import pipeline
+from inductor_ext.kernel import Kernel
+from inductor_ext.regions import op
+from inductor_ext.regions.specialise import specialise
+from inductor_ext.runtime.toolchain import load_module
+from tests.support import cuda_stub
+from tests.support.harness import F16, compiled
+
+pytestmark = pytest.mark.core
+
+STREAM, OTHER_STREAM = 0x7F00_0000_1000, 0x7F00_0000_2000
+
+
+@pytest.fixture(scope="module")
+def stubbed(tmp_path_factory):
+    with cuda_stub.process(tmp_path_factory.mktemp("cuda_stub")) as process:
+        yield process
+
+
+class Matmul:
+    """The call that Inductor's wrapper makes for a fused matmul, ready to repeat through either launcher."""
+
+    def __init__(self, m, n, k, dynamic_rows=False, bias_offset=0):
+        x, w = torch.empty(m, k, dtype=F16), torch.empty(k, n, dtype=F16)
+        if dynamic_rows:
+            torch._dynamo.mark_dynamic(x, 0)
+        torch._dynamo.reset()
+        with mock.patch.object(Kernel, "__call__", autospec=True) as called:
+            compiled(lambda x, w, b: (x @ w + b).relu())(x, w, torch.empty(n, dtype=F16))
+        [((kernel, tensors, self.sizes), _)] = called.call_args_list
+        self.kernel = Kernel(op.dumps(kernel.spec))
+        bias = torch.empty(n + bias_offset, dtype=F16)[bias_offset:]
+        self.tensors = [bias if tensor.shape == bias.shape else tensor for tensor in tensors]
+        self.m, self.n = m, n
+
+        cuda_stub.activate()
+        aligned = [tensor.data_ptr() % 16 == 0 for tensor in self.tensors]
+        variant = specialise(kernel.spec.region, self.sizes, aligned)
+        self.built, self.scalars = pipeline.build(kernel.spec, variant), variant.arguments(self.sizes)
+
+    def ours(self, stream=STREAM):
+        tensors = [tensor.as_subclass(cuda_stub.OnDevice) for tensor in self.tensors]
+        with cuda_stub.on_stream(stream):
+            return cuda_stub.record(lambda: self.kernel(tensors, self.sizes), self.built.resources.assembly)
+
+    def tritons(self, stream=STREAM):
+        source, tile = self.built.source, self.built.schedule.tile
+        grid = (triton.cdiv(self.m, tile.block_m) * triton.cdiv(self.n, tile.block_n),)
+        kernel, arguments = load_module(source.text)[source.name], (*self.tensors, *self.scalars)
+        options = {
+            "num_warps": source.warps,
+            "num_stages": source.stages,
+            "enable_fp_fusion": source.contracts,
+        }
+        with cuda_stub.on_stream(stream):
+            ptx = kernel.warmup(*arguments, grid=grid, **options).asm["ptx"]
+            return cuda_stub.record(lambda: kernel[grid](*arguments, **options), ptx)
+
+
+def by_both(*shape, **settings):
+    matmul = Matmul(*shape, **settings)
+    return matmul.ours(), matmul.tritons(), [tensor.data_ptr() for tensor in matmul.tensors]
+
+
+def on_two_streams(first_in_thread, second_in_thread, *shape):
+    matmul, ours, streams = Matmul(*shape), [], (STREAM, OTHER_STREAM)
+    for stream, in_thread in zip(streams, (first_in_thread, second_in_thread), strict=True):
+        with ThreadPoolExecutor(1) as thread:
+            ours.append(thread.submit(matmul.ours, stream).result() if in_thread else matmul.ours(stream))
+    return ours, [matmul.tritons(stream) for stream in streams]
+
+
+def test_passes_what_triton_passes(stubbed):
+    ours, tritons, addresses = stubbed.call(by_both, 200, 136, 64)
+    assert ours == tritons
+    assert ours.stream == STREAM
+    assert ours.arguments.startswith(struct.pack("4Q", *addresses))
+
+
+def test_passes_a_dynamic_size_after_the_pointers(stubbed):
+    ours, tritons, addresses = stubbed.call(by_both, 203, 136, 64, dynamic_rows=True)
+    assert ours == tritons
+    assert ours.arguments.startswith(struct.pack("4Qi", *addresses, 203))
+
+
+def test_passes_a_pointer_that_was_aligned_when_traced_and_is_not_now(stubbed):
+    ours, tritons, addresses = stubbed.call(by_both, 200, 136, 64, bias_offset=1)
+    assert ours == tritons
+    assert any(address % 16 for address in addresses)
+
+
+def test_opts_in_to_more_than_48_kib_of_shared_memory(stubbed):
+    ours, tritons, _ = stubbed.call(by_both, 2048, 2048, 1024)
+    assert ours == tritons
+    assert ours.shared_bytes > 48 << 10
+
+
+# Each has a shape of its own, so that its first launch is also the one that loads the binary.
+@pytest.mark.parametrize(
+    ("first_in_thread", "second_in_thread", "m"),
+    [(False, False, 72), (False, True, 80), (True, False, 88)],
+    ids=["one_thread", "launched_from_a_fresh_thread", "loaded_from_a_fresh_thread"],
+)
+def test_each_launch_goes_to_the_current_stream(stubbed, first_in_thread, second_in_thread, m):
+    ours, tritons = stubbed.call(on_two_streams, first_in_thread, second_in_thread, m, 64, 64)
+    assert ours == tritons
+    assert [launch.stream for launch in ours] == [STREAM, OTHER_STREAM]

@@ -1,0 +1,35 @@
+"""A Python process of its own, for patches and libraries that cannot be taken back. It never sees a GPU."""
+
+import multiprocessing
+import os
+import pickle
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+from inductor_ext.errors import BuildWarning
+
+
+class Process(ProcessPoolExecutor):
+    def __init__(self, cache, **environment):
+        """Inductor and Triton keep their caches under `cache`."""
+        super().__init__(1, multiprocessing.get_context("spawn"))
+        self._environment = {
+            "CUDA_VISIBLE_DEVICES": "",
+            "TORCHINDUCTOR_CACHE_DIR": str(cache),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            "TRITON_CACHE_DIR": os.path.join(cache, "triton"),
+            **environment,
+        }
+
+    def call(self, function, *args, **kwargs):
+        """Run a module-level function there. What it returns or raises comes back."""
+        with mock.patch.dict(os.environ, self._environment):  # The first call starts the process.
+            future = self.submit(_pickled_result, function, args, kwargs)
+        return pickle.loads(future.result())
+
+
+def _pickled_result(function, args, kwargs):
+    """Left to multiprocessing, tensors would travel in shared memory, of which containers have little."""
+    warnings.simplefilter("error", BuildWarning)
+    return pickle.dumps(function(*args, **kwargs))
