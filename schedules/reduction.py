@@ -59,13 +59,14 @@ class ReductionSchedule:
     streamed: bool
     """The row passes through in blocks of columns, instead of being loaded once and held in registers."""
     slices: int = 1
-    """On chip, a row is this many blocks side by side. A length that is no power of two then wastes few lanes."""
+    """On chip, a row is this many blocks side by side, so that an odd length wastes few lanes."""
     splits: int = 1
     stages: int = 1
 
     def __str__(self) -> str:
+        where = "streamed" if self.streamed else "on chip"
         parts = [
-            f"{self.rows_per_block}x{self.block_columns * self.slices} {'streamed' if self.streamed else 'on chip'}",
+            f"{self.rows_per_block}x{self.block_columns * self.slices} {where}",
             f"{self.warps} warps, {self.warps_per_row} a row",
             f"vectors of {self.vector}",
         ]
@@ -210,7 +211,7 @@ def piece_granule(problem: Reduction) -> int:
 
 
 def row_splits(problem: Reduction, target: Target) -> int:
-    """How many blocks share the rows when column sums ride along. Each leaves a partial sum for every column."""
+    """How many blocks share the rows when column sums ride along. Each leaves its own partial sums."""
     schedule = deduce(problem, target)
     resident = clamp(512 // (schedule.warps * target.chip.warp_size), 1, 8)
     return clamp(problem.rows // max(schedule.rows_per_block, 4), 1, resident * target.chip.multiprocessors)

@@ -10,6 +10,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 from inductor_ext.regions import op
+from inductor_ext.regions.index import ONE
 from inductor_ext.regions.notation import evaluate
 
 
@@ -60,14 +61,16 @@ def _lower(spec: str, inputs: list[Any], sizes: list[Any]) -> list[Any]:
         for given, tensor in zip(inputs, region.inputs, strict=True)
     ]
     device = inputs[0].get_device()
+    # Inductor would launch a kernel to fill an empty tensor of no dimensions, so that gets one.
     outputs = [
         lowering.empty_strided(
-            in_graph(tensor.shape),
-            in_graph(tensor.strides),
+            in_graph(tensor.shape or (ONE,)),
+            in_graph(tensor.strides or (ONE,)),
             dtype=getattr(torch, tensor.dtype),
             device=device,
         )
         for tensor in region.outputs
     ]
     Launch(spec, inputs, outputs, sizes)
-    return outputs
+    pairs = zip(outputs, region.outputs, strict=True)
+    return [output if tensor.shape else lowering.view(output, []) for output, tensor in pairs]

@@ -190,7 +190,7 @@ class Builder:
     ) -> tuple[Value, ...]:
         """`body(counter, *carried)` returns the carried values for the next turn.
 
-        With `stages`, loads run that far ahead. Those that feed a `dot` do so anyway, by the program's stages.
+        With `stages`, loads run that far ahead. Those that feed a `dot` follow the program's stages.
         """
         limit = self.index(f"{name}_stop", stop)
         counter = self.value(name, Type(self.index_dtype))

@@ -199,10 +199,7 @@ class _ReductionBuilder:
         # A tile as [row, repeat, thread, element of a vector]. Dimensions 1 and 3 lie within a thread.
         height, width = self.shape
         threads, vector = schedule.threads_per_row, schedule.vector
-        by_thread, per_thread = (
-            (height, width // (threads * vector), threads, vector),
-            (height, 1, threads, 1),
-        )
+        by_thread, per_thread = (height, width // (threads * vector), threads, vector), (height, threads)
 
         def initial(reduce: Reduce) -> Partial:
             if _takes_elements(reduce):
@@ -216,8 +213,9 @@ class _ReductionBuilder:
         def state_of(tiles: Tiles, reduce: Reduce) -> Partial:
             if not _takes_elements(reduce):
                 return self._lane_state(tiles, reduce, self.shape)
-            return statistics.summarise(
-                builder, reduce.combiner, [self._elements(tiles, reduce, by_thread)], 3, 1
+            elements = self._elements(tiles, reduce, by_thread)
+            return self._reshaped(
+                statistics.summarise(builder, reduce.combiner, [elements], 3, 1), per_thread
             )
 
         def step(start: Expr, states: list[Partial]) -> list[Partial]:
@@ -234,15 +232,12 @@ class _ReductionBuilder:
         states = self._loop(
             "start", self.extents[COLUMN], width, [initial(reduce) for reduce, _ in found], step
         )
-        if not any(_takes_elements(reduce) for reduce, _ in found):
-            return self._results(found, statistics.reduce(builder, states, 1))
-        states = [
-            state
-            if _takes_elements(reduce)
-            else statistics.reduce(builder, [self._reshaped(state, by_thread)], 3, 1)[0]
-            for state, (reduce, _) in zip(states, found, strict=True)
-        ]
-        return self._results(found, statistics.reduce(builder, states, 2))
+        if any(_takes_elements(reduce) for reduce, _ in found):
+            for position, (reduce, _) in enumerate(found):
+                if not _takes_elements(reduce):
+                    [state] = statistics.reduce(builder, [self._reshaped(states[position], by_thread)], 3, 1)
+                    states[position] = self._reshaped(state, per_thread)
+        return self._results(found, statistics.reduce(builder, states, 1))
 
     def _reshaped(self, state: Partial, shape: tuple[int, ...]) -> Partial:
         return Partial(state.combiner, tuple(self.builder.reshape(field, shape) for field in state.fields))

@@ -42,7 +42,7 @@ def identity(builder: Builder, combiner: str, types: Sequence[Type]) -> Partial:
 def padded(
     builder: Builder, combiner: str, fields: Sequence[Value], valid: Value | None, shape: Shape
 ) -> Partial:
-    """Lanes past the end take the identity. That comes after the prologue, which may turn zero into anything."""
+    """Lanes past the end take the identity, after the prologue, which may turn zero into anything."""
     if valid:
         blank = identity(builder, combiner, [Type(field.type.dtype) for field in fields])
         fields = [builder.apply("where", valid, *pair) for pair in zip(fields, blank.fields, strict=True)]

@@ -119,7 +119,7 @@ class Tiles:
         return expr.xreplace({**self._coordinates, **subscripts})
 
     def _checked(self, subscript: Subscript) -> Value:
-        """An index from memory, asserted to be in range. It becomes zero where it is not, so no read strays."""
+        """An index from memory, asserted to be in range. Where it is not it becomes zero, and stays safe."""
         builder, index = self._builder, self.value(subscript.args[0])
         name = symbol(index.name)
         in_range = builder.inside("in_range", [Bound(name, None), Bound(name, subscript.extent)])

@@ -82,7 +82,7 @@ class Fusion:
 
         Those are the ones that nothing else needs, which would otherwise cost a launch, the ones that
         are free to repeat, and the ones that do not exist yet at `before`. Nodes in `kept` are loaded.
-        With `repeats_unary`, it also takes ops of one large input that Inductor would not store for their other users.
+        With `repeats_unary`, so are ops of one large input that Inductor would not store for other users.
         """
         absorbed: set[Node] = set()
         dying = set(members)

@@ -164,7 +164,7 @@ class MatmulSite:
             )
         else:
             launches, moved = 1, product_bytes + epilogue_bytes
-        # Inductor would compute these inside its kernel, such as dropout's random numbers. We have to load them.
+        # We have to load what Inductor would compute inside its kernel, such as dropout's random numbers.
         forced = forced_into_memory(inputs)
         return Unfused(launches - len(forced), moved - 2 * sum(map(size_bytes, forced)))
 

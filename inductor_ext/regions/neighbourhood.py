@@ -8,6 +8,7 @@ import heapq
 import operator
 from collections.abc import Iterator
 
+from sympy import Expr
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
@@ -207,7 +208,8 @@ class Neighbourhood:
             return False
         inputs = self.inputs(members)
         last = max(inputs, default=self.anchor)
-        reached, stack = set(), [node]
+        reached: set[Node] = set()
+        stack = [node]
         while stack:
             fresh = {user for user in stack.pop().users if not last < user} - reached
             reached |= fresh
@@ -264,7 +266,7 @@ def _space_of(reduction: Node, sizes: Sizes) -> tuple[Space, Index]:
         COLUMN: [dim for dim in order if dim in reduced],
     }
     space = Space({axis: product(tensor.shape[dim] for dim in dims) for axis, dims in groups.items()})
-    index = {}
+    index: dict[int, Expr] = {}
     for dims, position in zip(groups.values(), space.index, strict=True):
         if dims:
             index.update(

@@ -54,7 +54,7 @@ class Passes:
         return [store for store in self.whole_stores if self.levels[store.value] == level]
 
     def reductions(self, axis: Symbol = COLUMN, level: int | None = None) -> list[Statistic]:
-        """The statistics over an axis whose elements are known at a level. They do not depend on each other."""
+        """The statistics over an axis whose elements are known at a level. None depends on another."""
         found: dict[object, Statistic] = {}
         for position, value in enumerate(self.region.values):
             if (

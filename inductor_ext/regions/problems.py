@@ -17,7 +17,7 @@ from schedules.units import ITEM_BYTES, VECTOR_BYTES, next_power_of_two
 
 
 def extents(region: Region, sizes: tuple[int, ...], rounded: bool) -> dict[Symbol, int]:
-    """If `rounded`, an extent that may change is taken as the next power of two, so that few schedules serve all."""
+    """If `rounded`, a dynamic extent counts as the next power of two, so that few schedules serve all."""
     found = {}
     for axis in region.axes:
         extent = max(evaluate(axis.extent, region.bind(sizes)), 1)

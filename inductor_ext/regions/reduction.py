@@ -24,6 +24,11 @@ class ReductionSite:
         self.column_sums: list[Node] = []
 
     @property
+    def reductions(self) -> list[Node]:
+        """Those along the rows, in graph order."""
+        return sorted(filter(is_reduction, self._around.members - set(self.column_sums)))
+
+    @property
     def outputs(self) -> list[Node]:
         """The nodes that the region's outputs replace. For a column sum, that output holds partial sums."""
         members = self._around.members
@@ -40,12 +45,12 @@ class ReductionSite:
                 self.column_sums.append(node)
 
     def candidate(self, pieces: int = 1) -> Candidate:
-        """Each column sum's output has a leading dimension, for the `pieces` that the rows will be cut into."""
+        """Each column sum's output has a leading dimension, for the `pieces` that the rows are cut into."""
         around, sizes = self._around, self._sizes
         translator = Translator(
             self._space, sizes, around.members | around.producers(), self._fusion.rounds_every_op
         )
-        for node in sorted(filter(is_reduction, around.members - set(self.column_sums))):
+        for node in self.reductions:
             results = REDUCTIONS[op_name(node)](self._reducing(translator, node))
             several = isinstance(fake(node), tuple | list)
             for user in node.users if several else (node,):

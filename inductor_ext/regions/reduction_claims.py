@@ -29,16 +29,24 @@ class ReductionClaims:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._surgeon = workspace, workspace.surgeon
         self._convolves = any("convolution" in op_name(node) for node in workspace.graph.nodes)
+        self._left: dict[Node, Unsupported] = {}
+        """Taking a reduction from beside a declined one would split Inductor's kernel in two."""
 
     def claim(self, anchor: Node, target: Target) -> None:
         """Raises `Unsupported` to decline."""
+        if anchor in self._left:
+            raise self._left[anchor]
         site = ReductionSite(anchor, self._workspace.fusion)
         candidate = site.candidate()
         if not candidate.region.stores:
             raise Unsupported("nothing reads its result")
         problem = describe_reduction(*as_traced(candidate))
         if self._workspace.only_if_faster:
-            self._require_no_loss(site, candidate, problem)
+            try:
+                self._require_no_loss(site, candidate, problem)
+            except Unsupported as reason:
+                self._left |= dict.fromkeys(site.reductions, reason)
+                raise
         self._take(site, candidate, problem, target)
 
     def _require_no_loss(self, site: ReductionSite, candidate: Candidate, problem: Reduction) -> None:

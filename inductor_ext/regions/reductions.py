@@ -65,7 +65,7 @@ class Reducing:
         return scalars.cast(found, self.dtype)
 
     def located(self, combiner: str) -> tuple[int, int]:
-        """The elements are rounded as eager sees them, since rounding makes ties, and ties decide the index."""
+        """The elements are rounded as eager sees them, since rounding makes ties that decide the index."""
         scalars, dtype = self.scalars, dtypes.name_of(fake(operand_of(self.node)).dtype)
         narrow = self.count.is_Integer and self.count < 2**31
         position = scalars.add(Position("int32" if narrow else "int64", self.position))

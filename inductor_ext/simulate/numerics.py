@@ -62,7 +62,7 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
 
 
 def tree_reduce(reduction: Any, tiles: tuple[Any, ...]) -> list[Any]:
-    """Merge halves, as a GPU's shuffles do. The interpreter's own way calls the combiner for every element."""
+    """Merge halves, as a GPU's shuffles do. The interpreter would call the combiner for every element."""
     tiles, axis = reduction.unravel(tiles, reduction.axis)
     data = [tile.handle.data for tile in tiles]
     while data[0].shape[axis] > 1:

@@ -1,7 +1,7 @@
 """The programs through Inductor's CUDA wrapper."""
 
 from tests.acceptance.cases import assert_matches_eager
-from tests.acceptance.catalogue import CASES, WITHOUT_MATMUL, each_program
+from tests.acceptance.catalogue import CASES, each_program
 from tests.support import stand_in
 
 
@@ -15,7 +15,5 @@ def checked_launches(name):
 def test_matches_eager(name):
     launches = stand_in.call(checked_launches, name)
     ours = [launch for launch in launches if launch.kind == "ours"]
-    assert launches
-    if name not in WITHOUT_MATMUL:
-        assert {launch.backward for launch in ours} == ({False, True} if CASES[name].grad else {False})
-        assert {launch.spec.chip.name for launch in ours} == {stand_in.GPU_NAME}
+    assert {launch.backward for launch in ours} == ({False, True} if CASES[name].grad else {False})
+    assert {launch.spec.chip.name for launch in ours} == {stand_in.GPU_NAME}

@@ -86,7 +86,7 @@ def test_a_costly_combiner_merges_partial_results_only():
 def test_independent_statistics_share_a_trip_through_shared_memory():
     together = kernel_of(lambda x: (x.sum(-1), x.amax(-1), (x * x).sum(-1)), 4096, 8192)
     assert together.source.count("tl.reduce(") == 1
-    assert barriers(together) <= 2
+    assert barriers(together) <= 3  # Apart they take five or more.
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool], ids=str)

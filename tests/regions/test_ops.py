@@ -15,11 +15,11 @@ pytestmark = pytest.mark.numerical
 INF, NAN = torch.inf, torch.nan
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.5, 3.0, -7.25, 1e-3, 30.0, INF, -INF, NAN]
 INTEGERS = [1, -1, 2, -2, 3, -3, 5, 7, -7, 8, 31, 32, 64, 100, -100, 127]
-UNARY = """neg abs sign reciprocal relu sigmoid exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin
-acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma floor ceil trunc round isnan isinf signbit
-logical_not"""
-SHARED = """add sub mul div fmod remainder maximum minimum eq ne lt le gt ge logical_and logical_or logical_xor
-floor_divide"""
+UNARY = """neg abs sign reciprocal relu sigmoid exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan
+asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma floor ceil trunc round isnan isinf
+signbit logical_not"""
+SHARED = """add sub mul div fmod remainder maximum minimum eq ne lt le gt ge logical_and logical_or
+logical_xor floor_divide"""
 
 
 def named(names, arity):
@@ -88,7 +88,7 @@ CASES = {
 
 def run(name):
     function, numbers, dtype = CASES[name]
-    y = torch.tensor(numbers, device=DEVICE).to(dtype).repeat(16, 1)
+    y = torch.tensor(numbers, device=DEVICE, dtype=dtype).repeat(16, 1)
     args = torch.zeros(16, 16, dtype=torch.float16, device=DEVICE), y.t().contiguous(), y
     count, size = len(function(*args[1:])), 6 if name == "activations" else 30
     return [(through_epilogue(function, slice(i, i + size)), args) for i in range(0, count, size)]
@@ -111,7 +111,7 @@ def test_ops_match_eager(name):
                 ours, theirs, equal_nan=True, msg=lambda text, i=position: f"{i}: {text}"
             )
     if name == "float32":
-        assert {op for op, row in OPS.items() if row.floats} <= used
+        assert {op for op, row in OPS.items() if row.floats} - used == {"rounded_divide"}  # A mean's.
 
 
 @pytest.mark.parametrize("name", ["float32", "int64"])

@@ -83,7 +83,7 @@ AXES = {
     "of a permuted view": lambda x: (x.permute(2, 0, 1).argmin(), x.permute(2, 0, 1).sum()),
     "of a strided slice": lambda x: x[::2, 1:, 3::3].log_softmax(-1),
     "of a broadcast": lambda x: x[:, :1].expand_as(x).sum(1),
-    "of groups": lambda x: F.group_norm(x, 3, x[0, :, 0], x[1, :, 0]),
+    "of groups": lambda x: x.view(20, 3, 160).var(-1),
     "stored transposed": lambda x: x.softmax(-1).transpose(0, 1).contiguous(),
 }
 
@@ -93,6 +93,10 @@ def test_any_axis(name):
     with inductors_kernels() as others:
         check(AXES[name], randn(20, 12, 40), kinds=ONE)
     assert not others
+
+
+def test_a_group_norms_statistics_are_ours():
+    check(lambda x, w, b: F.group_norm(x, 3, w, b), randn(20, 12, 40), randn(12), randn(12), kinds=ONE)
 
 
 def test_a_long_leading_axis_is_split():

@@ -46,7 +46,10 @@ class Matmul:
         cuda_stub.activate()
         aligned = [tensor.data_ptr() % 16 == 0 for tensor in self.tensors]
         variant = specialise(kernel.spec.region, self.sizes, aligned)
-        self.built, self.scalars = pipeline.build(kernel.spec, variant), variant.arguments(self.sizes)
+        self.built, self.scalars = (
+            pipeline.build(kernel.spec, variant, self.sizes),
+            variant.arguments(self.sizes),
+        )
 
     def ours(self, stream=STREAM):
         tensors = [tensor.as_subclass(cuda_stub.OnDevice) for tensor in self.tensors]

@@ -54,7 +54,9 @@ def assert_accurate(got, eager, exact):
             assert torch.equal(ours, theirs)
             continue
         finite = theirs.isfinite()
-        torch.testing.assert_close(ours[~finite], theirs[~finite], equal_nan=True)
+        # Where eager overflows on its way to a finite answer, ours has to be that answer.
+        expected = torch.where(truth.to(theirs.dtype).isfinite(), truth.to(theirs.dtype), theirs)
+        torch.testing.assert_close(ours[~finite], expected[~finite], equal_nan=True)
         error, eagers = ((t.double() - truth.double())[finite].norm().item() for t in (ours, theirs))
         reordering = 16 * torch.finfo(F32).eps * truth[finite].double().norm().item()
         assert error <= 1.5 * eagers + reordering, f"error {error:.3g}, against eager's {eagers:.3g}"
