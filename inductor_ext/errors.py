@@ -15,3 +15,7 @@ class BuildWarning(UserWarning):
 
 class SimulationError(RuntimeError):
     """A kernel did something in the simulator that would be undefined on a GPU."""
+
+
+class SyncError(SimulationError):
+    """A kernel has a race or a deadlock, or ends with work in flight. The message names the lines."""

@@ -1,16 +1,19 @@
 """The kinds of kernel, each with the functions that schedule and build it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_ext.ir.copy import build_copy
+from inductor_ext.ir.hopper import build_hopper_matmul, operand_descriptors
 from inductor_ext.ir.matmul import build_matmul
+from inductor_ext.ir.nested import build_nested_reduction
 from inductor_ext.ir.program import Program
 from inductor_ext.ir.reduction import build_reduction
+from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.problems import describe_copy, describe_matmul, describe_reduction
-from inductor_ext.regions.region import Region
-from schedules import copy, cost, fitting, reduction
+from inductor_ext.regions.region import PART, Region
+from schedules import copy, cost, fitting, hopper, reduction
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule
 from schedules.reduction import ReductionSchedule
@@ -48,3 +51,17 @@ FAMILIES = {
         build_copy,
     ),
 }
+_HOPPER = replace(FAMILIES["matmul"], deduce=hopper.deduce, shrink=hopper.shrink, build=build_hopper_matmul)
+_NESTED = replace(FAMILIES["reduction"], deduce=reduction.one_row_a_block, build=build_nested_reduction)
+
+
+def family_of(region: Region, sizes: tuple[int, ...], target: Target, gluon: bool) -> Family:
+    """The explicitly synchronised kernels have never run on hardware, so they are used only on request."""
+    plain = FAMILIES[region.kind]
+    if not gluon or any(evaluate(axis.extent, region.bind(sizes)) == 0 for axis in region.axes):
+        return plain
+    problem = plain.describe(region, sizes, True)
+    if region.kind == "matmul" and hopper.applies(problem, target) and operand_descriptors(region):
+        return _HOPPER
+    nests = region.kind == "reduction" and target.chip.backend == "cuda" and PART not in region.space.extents
+    return _NESTED if nests and reduction.spans_warps(problem, target) else plain

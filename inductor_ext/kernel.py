@@ -7,10 +7,9 @@ import torch
 
 from inductor_ext import pipeline
 from inductor_ext.regions import op
-from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.specialise import specialise
 from inductor_ext.runtime.launch import Launch, device_launch
-from inductor_ext.simulate.interpreter import simulate
+from inductor_ext.simulate.launch import simulate
 from schedules.units import VECTOR_BYTES
 
 _REMEMBERED_LAUNCHES = 4096
@@ -38,12 +37,10 @@ class Kernel:
         # What was traced misaligned is never promised, so that such a graph needs only the one variant.
         flags = [tensor.aligned and (aligned is None or aligned[i]) for i, tensor in enumerate(tensors)]
         variant = specialise(spec.region, sizes, flags)
-        source, arguments = pipeline.build(spec, variant, sizes).source, variant.arguments(sizes)
-        grid = evaluate(source.grid, variant.region.bind(arguments))
-        if grid == 0:
+        source = pipeline.build(spec, variant, sizes).source
+        call = source.call(variant.arguments(sizes))
+        if call.programs == 0:
             return lambda tensors, addresses: None
         if device < 0:
-            return lambda tensors, addresses: simulate(
-                source, grid, tensors, len(spec.region.inputs), arguments
-            )
-        return device_launch(source, spec.chip, device, grid, arguments)
+            return lambda tensors, addresses: simulate(source, call, tensors, len(spec.region.inputs))
+        return device_launch(source, spec.chip, device, call)

@@ -11,16 +11,17 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from inductor_ext.emit.module import emit
 from inductor_ext.emit.source import Source
-from inductor_ext.emit.triton import emit_triton
 from inductor_ext.errors import BuildError
-from inductor_ext.families import FAMILIES, Schedule
+from inductor_ext.families import Family, Schedule, family_of
+from inductor_ext.ir.barriers import count_barriers, insert_barriers, merge_barriers, prune_barriers
 from inductor_ext.ir.passes import hoist_invariants, merge_duplicates, remove_dead
 from inductor_ext.ir.verifier import verify
 from inductor_ext.regions.op import Spec
 from inductor_ext.regions.specialise import Variant, specialise
 from inductor_ext.runtime.resources import Resources, read_resources
-from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, compile_source
+from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, TRITON_GUARDS_SHARED_MEMORY, compile_source
 from schedules.target import Chip, target_for
 
 log = logging.getLogger(__name__)
@@ -30,32 +31,45 @@ log = logging.getLogger(__name__)
 class Built:
     schedule: Schedule
     source: Source
+    barriers: tuple[int, int]
+    """How many block barriers and fences were inserted, and how many kept."""
     resources: Resources
     predicted_us: float
 
 
-def write(name: str, variant: Variant, schedule: Schedule) -> Source:
-    """The text of a region under one schedule."""
-    program = FAMILIES[variant.region.kind].build(variant.region, schedule, variant.wide)
-    body = program.body
-    for transform in (hoist_invariants, merge_duplicates, remove_dead):
-        body = transform(body)
-    verify(body)
-    return emit_triton(name, replace(program, body=body), variant.region, schedule)
+def write(spec: Spec, variant: Variant, family: Family, schedule: Schedule) -> tuple[Source, tuple[int, int]]:
+    """The text of a region under one schedule, with its counts of barriers."""
+    return _write(spec.name, variant, family, schedule, spec.options.barriers == "pruned")
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(name: str, variant: Variant, schedule: Schedule, chip: Chip) -> tuple[Source, Resources]:
-    source = write(name, variant, schedule)
-    return source, read_resources(compile_source(source, chip))
+def _write(
+    name: str, variant: Variant, family: Family, schedule: Schedule, prune: bool
+) -> tuple[Source, tuple[int, int]]:
+    program = family.build(variant.region, schedule, variant.wide)
+    body = insert_barriers(remove_dead(program.body))
+    inserted = count_barriers(body)
+    if prune and inserted:
+        body = merge_barriers(remove_dead(body))
+        body = prune_barriers(body, guards_shared_memory=TRITON_GUARDS_SHARED_MEMORY)
+    body = merge_duplicates(hoist_invariants(body))
+    verify(body)
+    return emit(name, replace(program, body=body), variant.region, schedule), (inserted, count_barriers(body))
+
+
+@functools.lru_cache(maxsize=4096)
+def _resources(source: Source, chip: Chip) -> Resources:
+    return read_resources(compile_source(source, chip))
 
 
 def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
-    target, family = target_for(spec.chip), FAMILIES[variant.region.kind]
-    problem = family.describe(variant.region, variant.arguments(sizes), True)
+    target, arguments = target_for(spec.chip), variant.arguments(sizes)
+    family = family_of(variant.region, arguments, target, spec.options.gluon)
+    problem = family.describe(variant.region, arguments, True)
     schedule = family.deduce(problem, target)
     while True:
-        source, used = _compiled(spec.name, variant, schedule, spec.chip)
+        source, barriers = write(spec, variant, family, schedule)
+        used = _resources(source, spec.chip)
         too_large = used.shared_bytes > spec.chip.shared_bytes_per_block
         if not too_large and not used.spill_bytes:
             break
@@ -75,7 +89,7 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
         if smaller is None:
             break  # Spilling is slow, but it runs.
         schedule = smaller
-    return Built(schedule, source, used, family.predict_us(problem, schedule, target))
+    return Built(schedule, source, barriers, used, family.predict_us(problem, schedule, target))
 
 
 def build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:

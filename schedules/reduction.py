@@ -115,6 +115,16 @@ def _along_rows(problem: Reduction, target: Target, streamed: bool) -> Reduction
     return _complete(problem, target, rows_per_block, width, warps, streamed)
 
 
+def spans_warps(problem: Reduction, target: Target) -> bool:
+    """Whether a row is spread over several warps, and a block does nothing but reduce it."""
+    return not (problem.across_rows or problem.column_sums) and deduce(problem, target).warps_per_row > 1
+
+
+def one_row_a_block(problem: Reduction, target: Target) -> ReductionSchedule:
+    schedule = deduce(problem, target)
+    return _complete(problem, target, 1, schedule.block_columns, schedule.warps_per_row, schedule.streamed)
+
+
 def _across_rows(problem: Reduction, target: Target, streamed: bool) -> ReductionSchedule:
     """A block takes a cache line's worth of rows, or as few as fill a burst if the chip needs more blocks."""
     chip, columns = target.chip, next_power_of_two(problem.columns)

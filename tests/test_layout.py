@@ -48,7 +48,8 @@ def test_schedules_need_neither_torch_nor_triton():
 
 
 @pytest.mark.parametrize(
-    ("package", "names"), [("inductor_ext", ["explain"]), ("schedules", ["Matmul", "Tile", "predict_us"])]
+    ("package", "names"),
+    [("inductor_ext", ["SyncError", "check", "explain"]), ("schedules", ["Matmul", "Tile", "predict_us"])],
 )
 def test_public_names(package, names):
     module = importlib.import_module(package)

@@ -65,10 +65,10 @@ def deducing():
         FAMILIES["matmul"] = replace(real, deduce=lambda problem, target: MatmulSchedule(tile, "wgmma"))
 
     real = FAMILIES["matmul"]
-    pipeline._compiled.cache_clear()
+    pipeline._resources.cache_clear()
     with mock.patch.dict(FAMILIES):
         yield use
-    pipeline._compiled.cache_clear()
+    pipeline._resources.cache_clear()
 
 
 @pytest.mark.core

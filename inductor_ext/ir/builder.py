@@ -1,8 +1,9 @@
 """Append ops to a program. Index arithmetic stays in sympy until an op needs it."""
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -47,6 +48,27 @@ class Builder:
     def emit(self, name: str, type: Type, opcode: str, *operands: Value, attribute: Any = None) -> Value:
         self._ops.append(Op(opcode, operands, (self.value(name, type),), attribute))
         return self._ops[-1].results[0]
+
+    def effect(self, opcode: str, *operands: Value, attribute: Any = None) -> None:
+        self._ops.append(Op(opcode, operands, (), attribute))
+
+    def append(self, op: Op) -> tuple[Value, ...]:
+        self._ops.append(op)
+        return op.results
+
+    def nested(self, arguments: Sequence[Value], body: Callable[[], Sequence[Value]]) -> Block:
+        """The ops that `body` builds, as a block of their own which yields what it returns."""
+        outer, self._ops = self._ops, []
+        yields = tuple(body())
+        block, self._ops = Block(tuple(arguments), tuple(self._ops), yields), outer
+        return block
+
+    @contextlib.contextmanager
+    def own_names(self) -> Iterator[None]:
+        """For a function of its own, whose names are free again afterwards."""
+        named, taken = dict(self._named), self._taken.copy()
+        yield
+        self._named, self._taken = named, taken
 
     def _bind(self, attribute: Any, first: int = 0) -> tuple[tuple[Value, ...], Any, Shape]:
         """The values that some expressions name, those expressions in placeholders, and their shape."""
@@ -144,25 +166,22 @@ class Builder:
         left, right = (
             [self.value(side, Type(tile.type.dtype)) for tile in tiles] for side in ("left", "right")
         )
-        outer, self._ops = self._ops, []
-        yields = tuple(merge(left, right))
-        block, self._ops = Block((*left, *right), tuple(self._ops), yields), outer
+        block = self.nested((*left, *right), lambda: merge(left, right))
         shape = tuple(1 if i == dim else extent for i, extent in enumerate(tiles[0].type.shape))
         results = tuple(
             self.value(f"{name}_of", Type(tile.type.dtype, shape))
             for name, tile in zip(names, tiles, strict=True)
         )
-        self._ops.append(Op("reduce", tuple(tiles), results, dim, block))
-        return results
+        return self.append(Op("reduce", tuple(tiles), results, dim, block))
 
-    def require(self, condition: Value, message: str) -> None:
-        self._ops.append(Op("assert", (condition,), (), message))
+    def squeeze(self, tile: Value) -> Value:
+        """A reshape would keep a copy of each element for every register that the last dimension once had."""
+        return self.emit(tile.name, Type(tile.type.dtype, tile.type.shape[:-1]), "squeeze", tile)
 
     def halves(self, tile: Value) -> tuple[Value, ...]:
         rows, columns = tile.type.shape
         type = Type(tile.type.dtype, (rows, columns // 2))
-        self._ops.append(Op("halves", (tile,), (self.value("left", type), self.value("right", type))))
-        return self._ops[-1].results
+        return self.append(Op("halves", (tile,), (self.value("left", type), self.value("right", type))))
 
     # Memory
 
@@ -173,9 +192,7 @@ class Builder:
 
     def store(self, pointer: Value, value: Value, mask: Value | None) -> None:
         rest = (value, mask) if mask else (value,)
-        self._ops.append(
-            Op("store", (self.broadcast(pointer, *(each.type.shape for each in rest)), *rest), ())
-        )
+        self.effect("store", self.broadcast(pointer, *(each.type.shape for each in rest)), *rest)
 
     # Control
 
@@ -195,11 +212,8 @@ class Builder:
         limit = self.index(f"{name}_stop", stop)
         counter = self.value(name, Type(self.index_dtype))
         carried = tuple(self.value(value.name, value.type) for value in initial)
-        outer, self._ops = self._ops, []
         self._counters.append(symbol(counter.name))
-        yields = tuple(body(self._counters[-1], *carried))
+        block = self.nested((counter, *carried), lambda: body(self._counters[-1], *carried))
         self._counters.pop()
-        block, self._ops = Block((counter, *carried), tuple(self._ops), yields), outer
         results = tuple(self.value(value.name, value.type) for value in initial)
-        self._ops.append(Op("loop", (limit, *initial), results, (step, stages), block))
-        return results
+        return self.append(Op("loop", (limit, *initial), results, (step, stages), block))

@@ -1,6 +1,6 @@
 """The program of a matmul: pick a tile, loop over K, run the epilogue."""
 
-from sympy import Expr, Integer
+from sympy import Expr, Integer, Symbol
 
 from inductor_ext.ir.program import Program, Type, Value
 from inductor_ext.ir.tiles import Frame, Tiles, overhang
@@ -26,7 +26,9 @@ def build_matmul(region: Region, schedule: MatmulSchedule, wide: bool) -> Progra
     return _MatmulBuilder(Frame.of(region, wide), schedule).build()
 
 
-class _MatmulBuilder:
+class Tiling:
+    """How a matmul's product is cut into tiles, and in which order blocks take them."""
+
     def __init__(self, frame: Frame, schedule: MatmulSchedule) -> None:
         self.frame, self.builder, self.schedule, self.tile = frame, frame.builder, schedule, schedule.tile
         self.extents = frame.region.space.extents
@@ -36,29 +38,27 @@ class _MatmulBuilder:
         }
         self.tiles_m = ceiling(self.extents[M], self.tile.block_m)
         self.tiles_n = ceiling(self.extents[N], self.tile.block_n)
+        self.blocks = expand(self.extents[BATCH] * self.tiles_m * self.tiles_n)
 
-    def build(self) -> Program:
-        builder, tile, region = self.builder, self.tile, self.frame.region
+    def corner(self, block: Expr) -> dict[Symbol, Expr]:
+        """The first element of a block's tile."""
         tiles = expand(self.tiles_m * self.tiles_n)
-        batch, block = self.frame.peel_off("batch", builder.program_id(), self.extents[BATCH], tiles)
+        batch, block = self.frame.peel_off("batch", block, self.extents[BATCH], tiles)
         tile_m, tile_n = self._tile_position(block)
-        rows = builder.let("m", tile_m * tile.block_m + builder.lanes("rows", tile.block_m, 0))
-        columns = builder.let("n", tile_n * tile.block_n + builder.lanes("columns", tile.block_n, 1))
-        at = {BATCH: batch, M: rows, N: columns}
+        return {BATCH: batch, M: tile_m * self.tile.block_m, N: tile_n * self.tile.block_n}
 
-        [(position, dot)] = ((i, value) for i, value in enumerate(region.values) if isinstance(value, Dot))
-        slices = [self._product(dot, at)]
+    def coordinates(self, corner: dict[Symbol, Expr], width: int) -> dict[Symbol, Expr]:
+        builder = self.builder
+        return corner | {
+            M: builder.let("m", corner[M] + builder.lanes("rows", self.tile.block_m, 0)),
+            N: builder.let("n", corner[N] + builder.lanes("columns", width, 1)),
+        }
+
+    def slices(self, product: Value) -> list[Value]:
+        slices = [product]
         while len(slices) < self.schedule.epilogue_slices:
-            slices = [half for whole in slices for half in builder.halves(whole)]
-        width = tile.block_n // len(slices)
-        for number, product in enumerate(slices):
-            if len(slices) > 1:
-                first = tile_n * tile.block_n + number * width
-                columns = builder.let("n", first + builder.lanes("columns", width, 1))
-            epilogue = Tiles(self.frame, at | {N: columns}, self.reach, {position: product})
-            for store in region.stores:
-                epilogue.store(store)
-        return Program(builder.finish(), expand(self.extents[BATCH] * tiles), tile.warps, tile.stages)
+            slices = [half for whole in slices for half in self.builder.halves(whole)]
+        return slices
 
     def _tile_position(self, block: Expr) -> tuple[Expr, Expr]:
         """Blocks go down a band of `group_m` rows of tiles, column by column, and then to the next band."""
@@ -77,6 +77,21 @@ class _MatmulBuilder:
             builder.let("tile_m", band * group + Remainder(block, height)),
             builder.let("tile_n", Quotient(block, height)),
         )
+
+
+class _MatmulBuilder(Tiling):
+    def build(self) -> Program:
+        builder, tile, region = self.builder, self.tile, self.frame.region
+        corner = self.corner(builder.program_id())
+        [(position, dot)] = ((i, value) for i, value in enumerate(region.values) if isinstance(value, Dot))
+        slices = self.slices(self._product(dot, self.coordinates(corner, tile.block_n)))
+        width = tile.block_n // len(slices)
+        for number, product in enumerate(slices):
+            at = self.coordinates(corner | {N: corner[N] + number * width}, width)
+            epilogue = Tiles(self.frame, at, self.reach, {position: product})
+            for store in region.stores:
+                epilogue.store(store)
+        return Program(builder.finish(), self.blocks, tile.warps, tile.stages)
 
     def _product(self, dot: Dot, at: dict[Expr, Expr]) -> Value:
         builder, tile, depth = self.builder, self.tile, self.extents[K]

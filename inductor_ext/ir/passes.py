@@ -22,6 +22,8 @@ def hoist_invariants(block: Block) -> Block:
                     kept.append(inner)
                     varying.update(inner.results)
             op = replace(op, body=replace(body, ops=tuple(kept)))
+        elif op.body:
+            op = replace(op, body=hoist_invariants(op.body))
         ops.append(op)
     return replace(block, ops=tuple(ops))
 
@@ -36,12 +38,14 @@ def merge_duplicates(block: Block) -> Block:
 
 def _merge(block: Block, seen: dict[object, Op], merged: dict[Value, Value]) -> Block:
     ops = []
+    # A loop's starting values stay its own, so that each can become one variable of the kernel.
+    carried = {value for op in block.ops if op.opcode == "loop" for value in op.operands[1:]}
     for op in block.ops:
         op = replace(op, operands=tuple(merged.get(value, value) for value in op.operands))
         if op.body:
             op = replace(op, body=_merge(op.body, dict(seen) if op.opcode == "loop" else {}, merged))
         key = op.opcode, op.operands, op.attribute, tuple(result.type for result in op.results)
-        if op.is_pure and (first := seen.setdefault(key, op)) is not op:
+        if op.is_pure and op.results[0] not in carried and (first := seen.setdefault(key, op)) is not op:
             merged.update(zip(op.results, first.results, strict=True))
         else:
             ops.append(op)

@@ -11,6 +11,7 @@
 | `cast`, `broadcast` | value | | the value in the result's dtype, or shape |
 | `apply` | values | row of the op table | that op |
 | `reshape` | tile | | the same elements in the result's shape |
+| `squeeze` | tile | | it without its last dimension, which is of one element |
 | `reduce` | tiles | dimension | them merged along it by the body, which takes two sets of scalars |
 | `assert` | condition | message | |
 | `halves` | tile | | its left and its right columns |
@@ -21,15 +22,18 @@
 
 Expressions call the operands `_0`, `_1` and so on. A loop's body receives its counter, which starts
 at zero, and then the carried values. The body of a `reduce` sees nothing outside itself.
+
+The ops for shared memory and synchronisation are listed in `explicit.py`.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from sympy import Expr, Symbol
 
 from inductor_ext.regions.index import symbol
+from inductor_ext.regions.tma import Descriptor
 
 Shape = tuple[int, ...]
 
@@ -39,9 +43,17 @@ class Type:
     dtype: str
     shape: Shape = ()
     pointer: bool = False
+    storage: Literal["registers", "shared", "descriptor"] = "registers"
+    """A buffer in shared memory is a row of slots. A descriptor has the shape of one copy."""
 
     def __str__(self) -> str:
-        return "*" * self.pointer + self.dtype + (str(list(self.shape)) if self.shape else "")
+        prefix = "*" * self.pointer if self.storage == "registers" else f"{self.storage} "
+        return prefix + self.dtype + (str(list(self.shape)) if self.shape else "")
+
+
+PHASE = Type("phase")
+_WRITES = ("store", "assert", "shared_store", "tma_load", "tma_store", "init", "expect", "arrive")
+_KEEP_THEIR_PLACE = ("load", "shared_load", "mma", "allocate", "barrier", *_WRITES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +68,18 @@ class Bound:
 
     index: Expr
     limit: Expr | None
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Result i of a barrier is its operand i, once it is safe to use."""
+
+    kind: Literal["block", "fence", "mma_wait", "store_wait", "mbarrier_wait"]
+    pending: int | None = None
+    """How many of the latest MMAs or stores may still be running."""
+
+    def __str__(self) -> str:
+        return self.kind if self.pending is None else f"{self.kind} {self.pending}"
 
 
 @dataclass(frozen=True)
@@ -76,14 +100,14 @@ class Op:
 
     @property
     def has_effect(self) -> bool:
-        return self.opcode in ("store", "assert") or (
+        return self.opcode in _WRITES or (
             self.body is not None and any(op.has_effect for op in self.body.ops)
         )
 
     @property
     def is_pure(self) -> bool:
         """It depends on its operands alone, so it may be moved and merged freely."""
-        return self.opcode not in ("load", "store", "assert") and self.body is None
+        return self.opcode not in _KEEP_THEIR_PLACE and self.body is None
 
 
 @dataclass(frozen=True)
@@ -92,16 +116,44 @@ class Block:
     ops: tuple[Op, ...]
     yields: tuple[Value, ...] = ()
 
+    def walk(self) -> Iterator[Op]:
+        """Every op, however deeply nested, in order."""
+        for op in self.ops:
+            yield op
+            if op.body:
+                yield from op.body.walk()
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """Each warp holds one row of a tile, and each of its threads runs of `vector` neighbours."""
+
+    vector: int
+
+
+@dataclass(frozen=True)
+class MmaLayout:
+    """As wgmma leaves its result, for an instruction of `width` columns and `depth` along K."""
+
+    width: int
+    depth: int
+
 
 @dataclass(frozen=True)
 class Program:
-    """The body's arguments are the kernel's: the inputs, the outputs, then the sizes."""
+    """The body's arguments are the kernel's: inputs, outputs, sizes, `counts` and `descriptors`."""
 
     body: Block
     grid: Expr
-    """How many blocks run, in terms of the sizes."""
+    """How many blocks of work there are, in terms of the sizes."""
     warps: int
     stages: int
+    layout: RowLayout | MmaLayout | None = None
+    """Of all tiles, in a program that is explicit about threads and shared memory. That takes Gluon."""
+    most_programs: int | None = None
+    """A persistent kernel starts no more programs than this, and they share the blocks out."""
+    counts: tuple[Expr, ...] = ()
+    descriptors: tuple[Descriptor, ...] = ()
 
 
 def placeholder(position: int) -> Symbol:

@@ -20,17 +20,16 @@ from schedules.units import next_power_of_two
 
 
 def build_reduction(region: Region, schedule: ReductionSchedule, wide: bool) -> Program:
-    return _ReductionBuilder(
-        Frame.of(in_fewest_passes(region) if schedule.streamed else region, wide), schedule
-    ).build()
+    region = in_fewest_passes(region) if schedule.streamed else region
+    return ReductionBuilder(Frame.of(region, wide), schedule).build()
 
 
-def _takes_elements(reduce: Reduce) -> bool:
+def takes_elements(reduce: Reduce) -> bool:
     """Whether this is a costly combiner that is given elements, and not the states of an earlier launch."""
     return COMBINERS[reduce.combiner].summarise is not None and len(reduce.args) == 1
 
 
-class _ReductionBuilder:
+class ReductionBuilder:
     def __init__(self, frame: Frame, schedule: ReductionSchedule) -> None:
         self.frame, self.builder, self.schedule = frame, frame.builder, schedule
         self.passes, self.extents = Passes(frame.region), frame.region.space.extents
@@ -68,10 +67,14 @@ class _ReductionBuilder:
 
     def _results(self, found: Iterable[Statistic], states: Sequence[Partial]) -> dict[int, Value]:
         """The region's values that some finished statistics of the rows stand for."""
-        shape = (self.shape[0], 1) if self.shape[0] > 1 else ()
+        shape = (self.shape[0], 1) if self.schedule.rows_per_block > 1 else ()
         return {
             position: self.builder.reshape(value, shape) for position, value in _fields(found, states).items()
         }
+
+    def _across_warps(self, states: list[Partial]) -> list[Partial]:
+        """Triton's reductions have covered that level already."""
+        return states
 
     def _store_rows(self, at: dict[Symbol, Expr], known: Mapping[int, Value]) -> None:
         """Where a warp holds whole rows, each row's first thread stores its result, with no barrier.
@@ -79,7 +82,7 @@ class _ReductionBuilder:
         Left to itself, Triton would gather the results of neighbouring rows through shared memory.
         """
         threads, stores, reach = self.schedule.threads_per_row, self.passes.row_stores, self.reach
-        if self.shape[0] > 1 and self.schedule.warps_per_row == 1 and threads > 1:
+        if self.schedule.rows_per_block > 1 and self.schedule.warps_per_row == 1 and threads > 1:
             lane = symbol("lane")
             at, reach = at | {lane: self.builder.lanes("lane", threads, 1)}, reach | {lane: ZERO + threads}
             # The factor is one in the lane that stores. It hides from Triton that the rows are neighbours.
@@ -110,7 +113,7 @@ class _ReductionBuilder:
     # Rows on chip
 
     def _slices(self, at: dict[Symbol, Expr], known: dict[int, Value]) -> list[Tiles]:
-        width = self.shape[1]
+        width = self.schedule.block_columns
         return [
             Tiles(
                 self.frame,
@@ -135,18 +138,18 @@ class _ReductionBuilder:
             for store, tiles in itertools.product(self.passes.stores_in_pass(level), slices):
                 tiles.store(store)
             found = self.passes.reductions(level=level)
-            cheap = [each for each in found if not _takes_elements(each[0])]
+            cheap, costly = ([x for x in found if takes_elements(x[0]) == flag] for flag in (False, True))
             lanes = [
                 statistics.merged(builder, [self._lane_state(t, r, self.shape) for t in slices])
                 for r, _ in cheap
             ]
-            known = known | self._results(cheap, statistics.reduce(builder, lanes, 1))
-            for reduce, used in found:
-                if _takes_elements(reduce):
-                    elements = [self._elements(tiles, reduce, self.shape) for tiles in slices]
-                    known |= self._results(
-                        [(reduce, used)], [statistics.summarise(builder, reduce.combiner, elements, 1)]
-                    )
+            states = statistics.reduce(builder, lanes, 1) + [
+                statistics.summarise(
+                    builder, r.combiner, [self._elements(t, r, self.shape) for t in slices], 1
+                )
+                for r, _ in costly
+            ]
+            known = known | self._results(cheap + costly, self._across_warps(states))
             for tiles in slices:
                 tiles.define(known)
         self._store_rows(at, known)
@@ -191,56 +194,64 @@ class _ReductionBuilder:
 
     def _pass(self, level: int, at: dict[Symbol, Expr], rows: Tiles) -> dict[int, Value]:
         """One loop over the columns. Threads keep to themselves until it ends."""
-        builder, schedule, region = self.builder, self.schedule, self.frame.region
+        builder, width, region = self.builder, self.schedule.block_columns, self.frame.region
         found, stores = self.passes.reductions(level=level), self.passes.stores_in_pass(level)
-        roots = [*(arg for reduce, _ in found for arg in reduce.args), *(store.value for store in stores)]
-        needed = region.needed_for(roots, through_accumulations=False)
+        needed = region.needed_for(self.passes.roots(level), through_accumulations=False)
         known = {position: rows.value(position) for position in needed if position not in self.passes.varying}
-        # A tile as [row, repeat, thread, element of a vector]. Dimensions 1 and 3 lie within a thread.
-        height, width = self.shape
-        threads, vector = schedule.threads_per_row, schedule.vector
-        by_thread, per_thread = (height, width // (threads * vector), threads, vector), (height, threads)
 
         def initial(reduce: Reduce) -> Partial:
-            if _takes_elements(reduce):
-                types = [Type(reduce.dtype, per_thread)] * len(
-                    COMBINERS[reduce.combiner].identity(reduce.dtype)
-                )
+            if takes_elements(reduce):
+                fields = len(COMBINERS[reduce.combiner].identity(reduce.dtype))
+                types = [Type(reduce.dtype, self._summary_shape)] * fields
             else:
                 types = [Type(region.values[arg].dtype, self.shape) for arg in reduce.args]
             return statistics.identity(builder, reduce.combiner, types)
 
-        def state_of(tiles: Tiles, reduce: Reduce) -> Partial:
-            if not _takes_elements(reduce):
-                return self._lane_state(tiles, reduce, self.shape)
-            elements = self._elements(tiles, reduce, by_thread)
-            return self._reshaped(
-                statistics.summarise(builder, reduce.combiner, [elements], 3, 1), per_thread
-            )
-
         def step(start: Expr, states: list[Partial]) -> list[Partial]:
             if level % 2:  # Going back the way it came, a pass first meets what is most likely still in L2.
                 start = (ceiling(self.extents[COLUMN], width) - 1) * width - start
-            tiles = Tiles(
-                self.frame, at | {COLUMN: self._lanes(COLUMN, start)}, self.reach, known, shape=self.shape
-            )
-            fresh = [state_of(tiles, reduce) for reduce, _ in found]
+            here = at | {COLUMN: self._lanes(COLUMN, start)}
+            tiles = Tiles(self.frame, here, self.reach, known, shape=self.shape)
+            for store in self.passes.read_backs(level):
+                tiles.read_back(store)
+            fresh = [
+                self._summary(tiles, r) if takes_elements(r) else self._lane_state(tiles, r, self.shape)
+                for r, _ in found
+            ]
             for store in stores:
                 tiles.store(store)
             return [statistics.merged(builder, pair) for pair in zip(states, fresh, strict=True)]
 
-        states = self._loop(
-            "start", self.extents[COLUMN], width, [initial(reduce) for reduce, _ in found], step
-        )
-        if any(_takes_elements(reduce) for reduce, _ in found):
-            for position, (reduce, _) in enumerate(found):
-                if not _takes_elements(reduce):
-                    [state] = statistics.reduce(builder, [self._reshaped(states[position], by_thread)], 3, 1)
-                    states[position] = self._reshaped(state, per_thread)
-        return self._results(found, statistics.reduce(builder, states, 1))
+        states = self._loop("start", self.extents[COLUMN], width, [initial(r) for r, _ in found], step)
+        if any(takes_elements(reduce) for reduce, _ in found):
+            pairs = zip(found, states, strict=True)
+            states = [state if takes_elements(r) else self._condensed(state) for (r, _), state in pairs]
+        return self._results(found, self._across_warps(statistics.reduce(builder, states, 1)))
 
-    def _reshaped(self, state: Partial, shape: tuple[int, ...]) -> Partial:
-        return Partial(state.combiner, tuple(self.builder.reshape(field, shape) for field in state.fields))
+    @property
+    def _summary_shape(self) -> Shape:
+        """A costly combiner's running state has one lane for each thread."""
+        return self.shape[0], self.schedule.threads_per_row
+
+    @property
+    def _by_thread(self) -> Shape:
+        """A tile as [row, repeat, thread, element of a vector]. Dimensions 1 and 3 lie within a thread."""
+        threads, vector = self.schedule.threads_per_row, self.schedule.vector
+        return self.shape[0], self.shape[1] // (threads * vector), threads, vector
+
+    def _summary(self, tiles: Tiles, reduce: Reduce) -> Partial:
+        elements = self._elements(tiles, reduce, self._by_thread)
+        return self._per_thread(statistics.summarise(self.builder, reduce.combiner, [elements], 3, 1))
+
+    def _condensed(self, state: Partial) -> Partial:
+        """A cheap combiner's lanes, merged down to the shape of a summary."""
+        fields = tuple(self.builder.reshape(field, self._by_thread) for field in state.fields)
+        [state] = statistics.reduce(self.builder, [Partial(state.combiner, fields)], 3, 1)
+        return self._per_thread(state)
+
+    def _per_thread(self, state: Partial) -> Partial:
+        fields = (self.builder.reshape(self.builder.squeeze(x), self._summary_shape) for x in state.fields)
+        return Partial(state.combiner, tuple(fields))
 
     def _loop(
         self,

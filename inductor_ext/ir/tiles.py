@@ -127,7 +127,7 @@ class Tiles:
         holds = in_range
         if mask := self.mask("used", subscript.mask):
             holds = builder.apply("logical_or", in_range, builder.apply("logical_not", mask))
-        builder.require(holds, "index out of bounds")
+        builder.effect("assert", holds, attribute="index out of bounds")
         return builder.cast(builder.apply("where", in_range, index, 0.0), builder.index_dtype, "subscript")
 
     def mask(self, name: str, mask: Mask) -> Value | None:
@@ -147,8 +147,15 @@ class Tiles:
         return self._builder.load(name, pointer, self.mask(f"{name}_mask", load.mask), shape)
 
     def store(self, store: Store) -> None:
-        name, value = f"out{store.output}", self.value(store.value)
-        pointer = self._builder.offset(
-            f"{name}_ptr", self._frame.outputs[store.output], self._at(store.address)
-        )
-        self._builder.store(pointer, value, self.mask(f"{name}_mask", store.mask))
+        value = self.value(store.value)
+        pointer, mask = self._destination(store)
+        self._builder.store(pointer, value, mask)
+
+    def read_back(self, store: Store) -> None:
+        """Take a value from where an earlier pass stored it, instead of computing it again."""
+        self._values[store.value] = self._builder.load(f"y{store.output}", *self._destination(store))
+
+    def _destination(self, store: Store) -> tuple[Value, Value | None]:
+        name, output = f"out{store.output}", self._frame.outputs[store.output]
+        pointer = self._builder.offset(f"{name}_ptr", output, self._at(store.address))
+        return pointer, self.mask(f"{name}_mask", store.mask)

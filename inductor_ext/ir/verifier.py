@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from inductor_ext.ir.builder import broadcast_shapes
 from inductor_ext.ir.printer import print_op
-from inductor_ext.ir.program import Block, Op, Type, Value
+from inductor_ext.ir.program import PHASE, Block, Op, Type, Value
 
 
 class InvalidProgram(ValueError):
@@ -53,6 +53,38 @@ def _loop(op: Op) -> bool:
     return len({tuple(value.type for value in values) for values in carried}) == 1
 
 
+def _barrier(op: Op) -> bool:
+    guarded, rest = op.operands[: len(op.results)], op.operands[len(op.results) :]
+    aliases = bool(guarded) and [x.type for x in guarded] == [x.type for x in op.results]
+    if op.attribute.kind != "mbarrier_wait":
+        return aliases and not rest
+    return aliases and len(rest) == 3 and _is_mbarrier(*rest[:2]) and rest[2].type == PHASE
+
+
+def _is_slot(buffer: Value, slot: Value) -> bool:
+    return buffer.type.storage == "shared" and slot.type == Type("int32")
+
+
+def _is_mbarrier(buffer: Value, slot: Value) -> bool:
+    return _is_slot(buffer, slot) and buffer.type.dtype == "mbarrier"
+
+
+def _copy(buffer: Value, slot: Value, descriptor: Value, *coordinates: Value) -> bool:
+    block = Type(buffer.type.dtype, buffer.type.shape[1:], storage="descriptor")
+    addressed = [each.type for each in coordinates] == [Type("int32")] * len(block.shape)
+    return _is_slot(buffer, slot) and descriptor.type == block and addressed
+
+
+def _moves(buffer: Value, slot: Value, tile: Value) -> bool:
+    same = buffer.type.dtype == tile.type.dtype and math.prod(buffer.type.shape[1:]) == math.prod(
+        tile.type.shape
+    )
+    return _is_slot(buffer, slot) and same
+
+
+_TAKE_PHASES = ("flip", "advance", "barrier", "loop")
+_SEE_OUTSIDE = ("loop", "specialize", "partition")
+
 _RULES: dict[str, Callable[[Op], bool]] = {
     "program_id": lambda op: not op.results[0].type.shape,
     "arange": lambda op: sum(extent > 1 for extent in op.results[0].type.shape) <= 1,
@@ -71,6 +103,24 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "load": lambda op: _access(op.operands[0], op.results[0], op.operands[1:]),
     "store": lambda op: _access(op.operands[0], op.operands[1], op.operands[2:]),
     "loop": _loop,
+    "squeeze": lambda op: op.operands[0].type.shape == (*op.results[0].type.shape, 1),
+    "barrier": _barrier,
+    "allocate": lambda op: op.results[0].type.storage == "shared",
+    "shared_store": lambda op: _moves(*op.operands),
+    "shared_load": lambda op: _moves(*op.operands, *op.results),
+    "tma_load": lambda op: _copy(*op.operands[:2], *op.operands[3:]) and _is_mbarrier(*op.operands[2:0:-1]),
+    "tma_store": lambda op: _copy(*op.operands),
+    "init": lambda op: op.operands[0].type.dtype == "mbarrier",
+    "expect": lambda op: _is_mbarrier(*op.operands),
+    "arrive": lambda op: _is_mbarrier(*op.operands[:2]),
+    "phase": lambda op: op.attribute in ("even", "odd") and op.results[0].type == PHASE,
+    "flip": lambda op: op.operands[0].type == op.results[0].type == PHASE,
+    "advance": lambda op: [x.type for x in (*op.operands, *op.results)] == [Type("int32"), PHASE] * 2,
+    "accumulator": lambda op: op.results[0].type.shape[1] == op.attribute.width,
+    "mma": lambda op: all(_is_slot(buffer, op.operands[2]) for buffer in op.operands[:2]),
+    "relayout": lambda op: op.operands[0].type == op.results[0].type,
+    "specialize": lambda op: op.body is not None and all(each.opcode == "partition" for each in op.body.ops),
+    "partition": lambda op: op.body is not None,
 }
 
 
@@ -79,12 +129,20 @@ def verify(block: Block, outer: frozenset[Value] = frozenset()) -> None:
     for op in block.ops:
         if missing := [value.name for value in op.operands if value not in defined]:
             raise InvalidProgram(f"{missing[0]} is not defined at: {print_op(op)}")
-        if any(extent & (extent - 1) for result in op.results for extent in result.type.shape):
+        tiles = [result.type for result in op.results if result.type.storage == "registers"]
+        if any(extent & (extent - 1) for tile in tiles for extent in tile.shape):
             raise InvalidProgram(f"a tile's extents must be powers of two: {print_op(op)}")
+        if op.opcode not in (*_TAKE_PHASES, "phase") and any(
+            x.type == PHASE for x in op.operands + op.results
+        ):
+            raise InvalidProgram(f"a phase can only be flipped, advanced or waited for: {print_op(op)}")
         if op.opcode not in _RULES or not _RULES[op.opcode](op):
             raise InvalidProgram(f"the types do not fit the op: {print_op(op)}")
         if op.body:
-            verify(op.body, frozenset(defined if op.opcode == "loop" else ()))
+            verify(op.body, frozenset(defined if op.opcode in _SEE_OUTSIDE else ()))
+        if op.opcode == "barrier":
+            # From here on only the results name these buffers, so nothing can slip past the barrier.
+            defined -= {x for x in op.operands[: len(op.results)] if x.type.storage == "shared"}
         defined.update(op.results)
     if missing := [value.name for value in block.yields if value not in defined]:
         raise InvalidProgram(f"{missing[0]} is yielded but not defined")

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from inductor_ext.options import Options
 from inductor_ext.regions import codec
 from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.region import Region
@@ -21,6 +22,7 @@ class Spec:
     chip: Chip
     hints: tuple[int, ...]
     """The sizes that were traced. Their kernel is built ahead of the first launch."""
+    options: Options
 
     @property
     def name(self) -> str:
@@ -31,13 +33,14 @@ class Spec:
 def dumps(spec: Spec) -> str:
     """One line of JSON."""
     fields = {"region": codec.encode(spec.region), "chip": asdict(spec.chip), "hints": spec.hints}
-    return json.dumps(fields, separators=(",", ":"))
+    return json.dumps(fields | {"options": asdict(spec.options)}, separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=4096)
 def loads(text: str) -> Spec:
     fields = json.loads(text)
-    return Spec(codec.decode(fields["region"]), Chip(**fields["chip"]), tuple(fields["hints"]))
+    region, chip = codec.decode(fields["region"]), Chip(**fields["chip"])
+    return Spec(region, chip, tuple(fields["hints"]), Options(**fields["options"]))
 
 
 _library = torch.library.Library("inductor_ext", "DEF")

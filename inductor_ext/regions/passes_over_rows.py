@@ -65,6 +65,26 @@ class Passes:
                 found.setdefault((value.combiner, value.args), (value, {}))[1][value.field] = position
         return list(found.values())
 
+    def roots(self, level: int) -> list[int]:
+        """What a pass computes for each element."""
+        elements = [arg for reduce, _ in self.reductions(level=level) for arg in reduce.args]
+        return elements + [store.value for store in self.stores_in_pass(level)]
+
+    def read_backs(self, level: int) -> list[Store]:
+        """Earlier passes' stores that this one should load, since what they came from is more to read."""
+
+        def read_bytes(stores: list[Store]) -> int:
+            given = [store.value for store in stores]
+            needed = self.region.needed_for(self.roots(level), through_accumulations=False, given=given)
+            read = set(needed) & {*given, *self.streamed_loads}
+            return sum(ITEM_BYTES[self.region.values[position].dtype] for position in read)
+
+        chosen: list[Store] = []
+        for store in self.whole_stores:
+            if self.levels[store.value] < level and read_bytes([*chosen, store]) < read_bytes(chosen):
+                chosen.append(store)
+        return chosen
+
     def held(self) -> int:
         """The most 32-bit words of one element that wait in registers for a reduction to finish."""
         values, last_use = self.region.values, dict.fromkeys(self.varying, 0)

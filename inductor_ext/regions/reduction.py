@@ -50,6 +50,7 @@ class ReductionSite:
         translator = Translator(
             self._space, sizes, around.members | around.producers(), self._fusion.rounds_every_op
         )
+        translator.stored = {x for x in self.outputs if x in around.placed and around.spans_columns(x)}
         for node in self.reductions:
             results = REDUCTIONS[op_name(node)](self._reducing(translator, node))
             several = isinstance(fake(node), tuple | list)

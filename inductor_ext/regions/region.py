@@ -6,7 +6,7 @@ expressions name a `Subscript` has that among its arguments.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -168,12 +168,15 @@ class Region:
     def tensor_of(self, access: Load | Store) -> Tensor:
         return self.inputs[access.input] if isinstance(access, Load) else self.outputs[access.output]
 
-    def needed_for(self, roots: Iterable[int], through_accumulations: bool = True) -> list[int]:
-        """The values that some others depend on, themselves included, in order."""
+    def needed_for(
+        self, roots: Iterable[int], through_accumulations: bool = True, given: Collection[int] = ()
+    ) -> list[int]:
+        """The values that some others depend on, themselves included, in order. The `given` need none."""
         needed = set(roots)
         for position in reversed(range(len(self.values))):
             value = self.values[position]
-            if position in needed and (through_accumulations or not isinstance(value, Dot | Reduce)):
+            opaque = position in given or (isinstance(value, Dot | Reduce) and not through_accumulations)
+            if position in needed and not opaque:
                 needed.update(value.args)
         return sorted(needed)
 

@@ -17,7 +17,6 @@ from inductor_ext.regions import op
 from inductor_ext.regions.nodes import fake
 from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.translator import Candidate
-from schedules.target import Chip
 
 _SIZE_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -87,11 +86,10 @@ class Surgeon:
         parts = (self._size(arg, anchor, tensors) for arg in expr.args)
         return functools.reduce(lambda x, y: self.call(first, combine, x, y), parts)
 
-    def launch(self, anchor: Node, candidate: Candidate, chip: Chip) -> list[Node]:
+    def launch(self, anchor: Node, candidate: Candidate, spec: op.Spec) -> list[Node]:
         """Insert a region where its anchor is, or after its last input. Returns its outputs."""
-        spec = op.dumps(op.Spec(candidate.region, chip, candidate.hints))
         sizes = [self.size(size, anchor, candidate.inputs) for size in candidate.sizes]
-        node = self.call(anchor.prev, op.LAUNCH, spec, list(candidate.inputs), sizes, like=anchor)
+        node = self.call(anchor.prev, op.LAUNCH, op.dumps(spec), list(candidate.inputs), sizes, like=anchor)
         count = len(candidate.region.outputs)
         return [self.call(node, operator.getitem, node, i, like=anchor) for i in reversed(range(count))][::-1]
 

@@ -63,6 +63,8 @@ class Translator:
         self._subscripts: dict[Symbol, int] = {}
         self.known: dict[Node, int] = {}
         """Nodes that are only ever read at one index, with their values there."""
+        self.stored: Collection[Node] = ()
+        """Nodes whose readers see them as they will lie in memory, so that a kernel may read them back."""
         self._inside, self._rounds_every_op, self._strides = inside, rounds_every_op, strides or {}
         self._inputs: dict[Node, Tensor] = {}
         self._outputs: list[Tensor] = []
@@ -87,8 +89,8 @@ class Translator:
         return Pointwise(self.scalars, self.sizes, lambda source: self.broadcast(source, node, index, mask))
 
     def finished(self, node: Node, value: int) -> int:
-        """Round an op's result to its dtype where eager's roundings are being emulated."""
-        if not self._rounds_every_op:
+        """Round an op's result to its dtype where eager's roundings are being emulated, or it is stored."""
+        if not self._rounds_every_op and node not in self.stored:
             return value
         return self.scalars.rounded(value, dtypes.name_of(fake(node).dtype))
 

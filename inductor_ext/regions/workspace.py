@@ -10,6 +10,7 @@ from inductor_ext.options import Options
 from inductor_ext.regions.fusion import Fusion
 from inductor_ext.regions.matmul import MATMULS
 from inductor_ext.regions.nodes import op_name
+from inductor_ext.regions.op import Spec
 from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.region import Region
 from inductor_ext.regions.specialise import specialise
@@ -23,7 +24,7 @@ class Workspace:
         self, graph: Graph, options: Options, rounds_every_op: bool, failed: Mapping[Region, str]
     ) -> None:
         """Regions in `failed` did not build in an earlier attempt, and are declined with that reason."""
-        self.graph, self._failed = graph, failed
+        self.graph, self.options, self._failed = graph, options, failed
         self.only_if_faster = options.claim == "faster"
         self.fusion = Fusion(graph, rounds_every_op)
         self.surgeon = Surgeon(graph, self._is_pure)
@@ -37,7 +38,8 @@ class Workspace:
             raise Unsupported(self._failed[candidate.region])
         if not candidate.inputs:
             raise Unsupported("it reads no tensor")
-        return self.surgeon.launch(anchor, candidate, target.chip)
+        spec = Spec(candidate.region, target.chip, candidate.hints, self.options)
+        return self.surgeon.launch(anchor, candidate, spec)
 
 
 def as_traced(candidate: Candidate) -> tuple[Region, tuple[int, ...]]:

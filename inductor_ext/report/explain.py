@@ -5,7 +5,6 @@ from typing import Any
 
 from inductor_ext import pipeline
 from inductor_ext.inductor.tracing import trace
-from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.op import Spec
 from inductor_ext.report.report import KernelReport, Report
 from schedules.target import target_named
@@ -32,17 +31,19 @@ def explain(
 def _describe(spec: Spec, source_line: str) -> KernelReport:
     variant = pipeline.traced_variant(spec)
     built = pipeline.build(spec, variant, spec.hints)
+    call = built.source.call(variant.arguments(spec.hints))
     # Equal regions share one text, so the user's line is added here. Escaping keeps it a comment.
     origin = source_line if source_line.isprintable() else ascii(source_line)
     return KernelReport(
         name=spec.name,
         kind=spec.region.kind,
-        language="triton",
+        language=built.source.language,
         source=f"# from {origin}\n{built.source.text}",
         source_line=source_line,
         schedule=built.schedule,
-        grid=(evaluate(built.source.grid, variant.region.bind(variant.arguments(spec.hints))), 1, 1),
+        grid=(call.programs, 1, 1),
         predicted_us=built.predicted_us,
-        barriers=(0, 0),
+        barriers=built.barriers,
+        _launch=(built.source, call),
         **vars(built.resources),
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from inductor_ext.emit.source import Call, Source
 from inductor_ext.families import Schedule
 from inductor_ext.regions.claims import Declined
 
@@ -24,6 +25,7 @@ class KernelReport:
     shared_bytes: int
     registers: int
     spill_bytes: int
+    _launch: tuple[Source, Call] = field(repr=False)
 
 
 @dataclass(frozen=True)

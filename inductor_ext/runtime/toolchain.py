@@ -8,18 +8,39 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.language import str_to_ty
 
-from inductor_ext.emit.source import Source
+from inductor_ext.emit.source import Parameter, Source
 from schedules.target import Chip
 from schedules.units import VECTOR_BYTES
+
+FILE_PREFIX = "<inductor_ext "
 
 LANGUAGE_LOCK = threading.RLock()
 """Held to compile and to simulate, since Triton's interpreter patches `triton.language` for all threads."""
 
 
+TRITON_GUARDS_SHARED_MEMORY = True
+"""Every supported release puts a block barrier between conflicting accesses to shared memory, before an
+arrival and after the wait for a store. The core tests find them in the PTX."""
+
+
+def shared_layout(parameter: Parameter) -> Any:
+    """The widest swizzle that a descriptor's blocks allow."""
+    return gl.NVMMASharedLayout.get_default_for(list(parameter.block), str_to_ty(parameter.type, None))
+
+
+def _type(parameter: Parameter) -> str:
+    if not parameter.block:
+        return parameter.type
+    return f"tensordesc<{parameter.type}{list(parameter.block)},{shared_layout(parameter)!r}>"
+
+
 def load_module(text: str) -> dict[str, Any]:
     """Run a kernel's text. Triton reads functions back through `inspect`, so the text is put in its cache."""
-    filename = f"<inductor_ext {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    filename = f"{FILE_PREFIX}{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": "inductor_ext_kernel"}
     exec(compile(text, filename, "exec"), namespace)
@@ -33,9 +54,11 @@ def compile_source(source: Source, chip: Chip) -> Any:
         for position, parameter in enumerate(source.parameters)
         if parameter.aligned
     }
-    signature = {parameter.name: parameter.type for parameter in source.parameters}
+    signature = {parameter.name: _type(parameter) for parameter in source.parameters}
     return triton.compile(
-        ASTSource(load_module(source.text)[source.name], signature, attrs=attributes),
+        (GluonASTSource if source.language == "gluon" else ASTSource)(
+            load_module(source.text)[source.name], signature, attrs=attributes
+        ),
         target=GPUTarget(
             chip.backend, int(chip.arch) if chip.backend == "cuda" else chip.arch, chip.warp_size
         ),
@@ -43,7 +66,7 @@ def compile_source(source: Source, chip: Chip) -> Any:
             "num_warps": source.warps,
             "num_stages": source.stages,
             "enable_fp_fusion": source.contracts,
-            "debug": "tl.device_assert(" in source.text,
+            "debug": ".device_assert(" in source.text,
             "sanitize_overflow": False,
         },
     )

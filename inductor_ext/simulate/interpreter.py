@@ -1,71 +1,57 @@
-"""Run a Triton kernel in Triton's own interpreter, on guarded memory, and leave Triton as it was."""
+"""Borrow Triton's own interpreter, and leave Triton as it was."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import linecache
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 from unittest import mock
 
 import numpy as np
-import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 
-from inductor_ext.emit.source import Source
-from inductor_ext.errors import SimulationError
-from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, load_module
-from inductor_ext.simulate.memory import Memory
-from inductor_ext.simulate.numerics import Libdevice, builder_repairs, tree_reduce
+from inductor_ext.runtime.toolchain import FILE_PREFIX, LANGUAGE_LOCK
+from inductor_ext.simulate.numerics import builder_repairs, tree_reduce
 
 
-def simulate(
-    source: Source, grid: int, tensors: Sequence[torch.Tensor], inputs: int, sizes: Sequence[int]
-) -> None:
-    """The first `inputs` tensors are read, and the rest must be written in full."""
-    try:
-        memory = Memory(source.parameters, tensors, inputs)
-        values = [*(buffer.address for buffer in memory.buffers), *sizes]
-        arguments = [_scalar(value, each.type) for value, each in zip(values, source.parameters, strict=True)]
-        with interpreting(_memory_methods(memory)):
-            _interpreted_kernel(source.text, source.name)[(grid,)](*arguments)
-        memory.check_written()
-    except (SimulationError, InterpreterError) as error:
-        cause = error.__cause__ if isinstance(error, InterpreterError) else error
-        raise SimulationError(f"{source.name}: {cause}") from cause
+def tile(data: np.ndarray, dtype: Any) -> Any:
+    return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
-def _scalar(value: int, signature: str) -> Any:
+def scalar(value: int, signature: str) -> Any:
     type = tl.str_to_ty(signature, None)
     return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(type)), type), type)
 
 
-@functools.lru_cache(maxsize=256)
-def _interpreted_kernel(text: str, name: str) -> Any:
-    module = load_module(text)
-    module["libdevice"] = Libdevice()
-    return interpreter.InterpretedFunction(module[name].fn)
+def number(value: Any) -> int:
+    return int(value.handle.data.item() if isinstance(value, tl.tensor) else value)
 
 
-def _memory_methods(memory: Memory) -> dict[str, Callable[..., Any]]:
-    def spread(handle: Any, pointers: Any) -> np.ndarray:
-        return np.broadcast_to(getattr(handle, "data", handle), pointers.data.shape)
+@dataclasses.dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
 
-    def load(pointers: Any, mask: Any, other: Any, *hints: Any, **named_hints: Any) -> Any:
-        dtype = pointers.get_element_ty()
-        fill = spread(np.zeros(1) if other is None else other, pointers).astype(
-            interpreter._get_np_dtype(dtype)
-        )
-        return interpreter.TensorHandle(
-            memory.load(pointers.data, spread(mask, pointers).astype(bool), fill), dtype
-        )
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
 
-    def store(pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
-        memory.store(pointers.data, spread(mask, pointers).astype(bool), spread(values, pointers))
+    def __str__(self) -> str:
+        return f"line {self.number} (`{self.text}`)"
 
-    return {"create_masked_load": load, "create_masked_store": store}
+
+def current_line() -> Line:
+    """The line of the kernel that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.startswith(FILE_PREFIX):
+        frame = frame.f_back
+    assert frame is not None
+    return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 @functools.cache

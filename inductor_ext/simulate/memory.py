@@ -9,10 +9,15 @@ import numpy as np
 import torch
 
 from inductor_ext.emit.source import Parameter
-from inductor_ext.errors import SimulationError
+from inductor_ext.errors import SimulationError, SyncError
+from inductor_ext.simulate.interpreter import Line, current_line
 from schedules.units import VECTOR_BYTES
 
 _RANGE_BITS = 48
+
+
+def _middle_of_range(slot: int) -> int:
+    return 2 * slot + 1 << _RANGE_BITS - 1
 
 
 class Buffer:
@@ -23,7 +28,7 @@ class Buffer:
                 f"{parameter.name} is promised to be aligned, but is off by {misalignment} bytes"
             )
         self.name, self.item_bytes = parameter.name, tensor.element_size()
-        self.address = (2 * slot + 1 << _RANGE_BITS - 1) + misalignment
+        self.address = _middle_of_range(slot) + misalignment
         self._shape, self._strides = tuple(tensor.shape), tensor.stride()
         self._dims = sorted(
             (stride, size)
@@ -74,30 +79,68 @@ class Buffer:
 
 
 class Memory:
-    def __init__(self, parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], inputs: int) -> None:
-        self.buffers = [
-            Buffer(parameter, tensor, slot, is_output=slot >= inputs)
-            for slot, (parameter, tensor) in enumerate(zip(parameters, tensors, strict=False))
-        ]
+    """Global memory with no contents, which still sees races between the threads of a block.
 
-    def _owner(self, addresses: np.ndarray, verb: str) -> Buffer:
+    No thread can count on having stored the elements that it loads, so a barrier must come between.
+    """
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._names = [parameter.name for parameter in parameters if parameter.type.startswith("*")]
+        self.addresses = [_middle_of_range(slot) for slot in range(len(self._names))]
+        self._since_barrier: dict[tuple[int, str], list[tuple[np.ndarray, Line]]] = {}
+
+    def barrier(self) -> None:
+        self._since_barrier.clear()
+
+    def _slot(self, addresses: np.ndarray, verb: str) -> int:
         slot = int(addresses[0]) >> _RANGE_BITS
-        if slot >= len(self.buffers):
+        if slot >= len(self._names):
             raise SimulationError(f"{verb} out of bounds: the address belongs to no argument")
-        return self.buffers[slot]
+        if self._names[slot].startswith("out"):
+            line, other = current_line(), "store" if verb == "load" else "load"
+            for earlier, its_line in self._since_barrier.get((slot, other), ()):
+                if np.isin(addresses, earlier).any():
+                    raise SyncError(
+                        f"race on {self._names[slot]}: no barrier lies between the {other} at {its_line} "
+                        f"and the {verb} at {line}"
+                    )
+            self._since_barrier.setdefault((slot, verb), []).append((addresses, line))
+        return slot
 
     def load(self, pointers: np.ndarray, mask: np.ndarray, other: np.ndarray) -> np.ndarray:
         values, addresses = other.copy(), pointers[mask]
         if addresses.size:
-            buffer = self._owner(addresses, "load")
-            values[mask] = buffer.bytes.view(values.dtype)[buffer.offsets(addresses, "load")]
+            values[mask] = self._read(self._slot(addresses, "load"), addresses, values.dtype)
         return values
 
     def store(self, pointers: np.ndarray, mask: np.ndarray, values: np.ndarray) -> None:
         if (addresses := pointers[mask]).size:
-            buffer = self._owner(addresses, "store")
-            buffer.write(buffer.offsets(addresses, "store"), values[mask])
+            self._write(self._slot(addresses, "store"), addresses, values[mask])
+
+    def _read(self, slot: int, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return np.zeros(addresses.shape, dtype)
+
+    def _write(self, slot: int, addresses: np.ndarray, values: np.ndarray) -> None:
+        """There is nowhere to keep them."""
+
+
+class TensorMemory(Memory):
+    def __init__(self, parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], inputs: int) -> None:
+        super().__init__(parameters)
+        self._buffers = [
+            Buffer(parameter, tensor, slot, is_output=slot >= inputs)
+            for slot, (parameter, tensor) in enumerate(zip(parameters, tensors, strict=False))
+        ]
+        self.addresses = [buffer.address for buffer in self._buffers]
+
+    def _read(self, slot: int, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        buffer = self._buffers[slot]
+        return buffer.bytes.view(dtype)[buffer.offsets(addresses, "load")]
+
+    def _write(self, slot: int, addresses: np.ndarray, values: np.ndarray) -> None:
+        buffer = self._buffers[slot]
+        buffer.write(buffer.offsets(addresses, "store"), values)
 
     def check_written(self) -> None:
-        for buffer in self.buffers:
+        for buffer in self._buffers:
             buffer.check_written()

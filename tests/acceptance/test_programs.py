@@ -13,3 +13,11 @@ def test_matches_eager(name):
     with launches() as seen:
         assert_matches_eager(CASES[name], "inductor_ext", OPTIONS)
     assert seen
+
+
+@pytest.mark.numerical
+@each_program
+def test_matches_eager_in_gluon(name):
+    with launches() as seen:
+        assert_matches_eager(CASES[name], "inductor_ext", OPTIONS | {"gluon": True})
+    assert seen

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from inductor_ext.report import accuracy, llama
-from tests.support.harness import DEVICE, assert_accurate, launches
+from tests.support.harness import DEVICE, assert_accurate, languages, launches
 
 
 def toy():
@@ -18,6 +18,17 @@ def test_by_default_every_linear_layer_of_the_toy_runs_in_our_kernels():
         logits = torch.compile(model, backend="inductor_ext", options={"simulate": "h100"})(tokens)
     linear_layers = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
     assert sum(spec.region.kind == "matmul" for spec in seen) == linear_layers == 22
+    assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
+
+
+@pytest.mark.numerical
+def test_the_toy_in_gluon():
+    model, tokens = toy()
+    with languages() as seen:
+        logits = torch.compile(model, backend="inductor_ext", options={"simulate": "h100", "gluon": True})(
+            tokens
+        )
+    assert seen.count("gluon") >= 6
     assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
 
 

@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from inductor_ext import pipeline
 from inductor_ext.kernel import Kernel
@@ -27,21 +29,27 @@ def stubbed(tmp_path_factory):
         yield process
 
 
+def descriptor(tensor, block):
+    return TensorDescriptor.from_tensor(
+        tensor, block, gl.NVMMASharedLayout.get_default_for(block, gl.float16)
+    )
+
+
 class Matmul:
     """The call that Inductor's wrapper makes for a fused matmul, ready to repeat through either launcher."""
 
-    def __init__(self, m, n, k, dynamic_rows=False, bias_offset=0):
+    def __init__(self, m, n, k, dynamic_rows=False, bias_offset=0, gluon=False):
         x, w = torch.empty(m, k, dtype=F16), torch.empty(k, n, dtype=F16)
         if dynamic_rows:
             torch._dynamo.mark_dynamic(x, 0)
         torch._dynamo.reset()
         with mock.patch.object(Kernel, "__call__", autospec=True) as called:
-            compiled(lambda x, w, b: (x @ w + b).relu())(x, w, torch.empty(n, dtype=F16))
+            compiled(lambda x, w, b: (x @ w + b).relu(), gluon=gluon)(x, w, torch.empty(n, dtype=F16))
         [((kernel, tensors, self.sizes), _)] = called.call_args_list
         self.kernel = Kernel(op.dumps(kernel.spec))
         bias = torch.empty(n + bias_offset, dtype=F16)[bias_offset:]
         self.tensors = [bias if tensor.shape == bias.shape else tensor for tensor in tensors]
-        self.m, self.n = m, n
+        self.m, self.n, self.k = m, n, k
 
         cuda_stub.activate()
         aligned = [tensor.data_ptr() % 16 == 0 for tensor in self.tensors]
@@ -60,6 +68,12 @@ class Matmul:
         source, tile = self.built.source, self.built.schedule.tile
         grid = (triton.cdiv(self.m, tile.block_m) * triton.cdiv(self.n, tile.block_n),)
         kernel, arguments = load_module(source.text)[source.name], (*self.tensors, *self.scalars)
+        if source.language == "gluon":
+            x, w, _, out = self.tensors
+            m, n, k = tile.block_m, tile.block_n, tile.block_k
+            blocks = (x, [m, k]), (w, [k, n]), (out, [m, n // self.built.schedule.epilogue_slices])
+            arguments += (*grid, triton.cdiv(self.k, k), *(descriptor(*each) for each in blocks))
+            grid = (min(*grid, 132),)
         options = {
             "num_warps": source.warps,
             "num_stages": source.stages,
@@ -106,6 +120,12 @@ def test_opts_in_to_more_than_48_kib_of_shared_memory(stubbed):
     ours, tritons, _ = stubbed.call(by_both, 2048, 2048, 1024)
     assert ours == tritons
     assert ours.shared_bytes > 48 << 10
+
+
+def test_passes_the_tma_descriptors_that_triton_builds(stubbed):
+    ours, tritons, addresses = stubbed.call(by_both, 4000, 4008, 1000, gluon=True)
+    assert ours == tritons
+    assert ours.arguments.count(struct.pack("Q", addresses[-1])) == 2
 
 
 # Each has a shape of its own, so that its first launch is also the one that loads the binary.

@@ -4,10 +4,10 @@ import pytest
 import torch
 import triton.language as tl
 
-from inductor_ext.emit.source import Parameter, Source
+from inductor_ext.emit.source import Call, Parameter, Source
 from inductor_ext.errors import SimulationError
 from inductor_ext.runtime.toolchain import compile_source
-from inductor_ext.simulate.interpreter import simulate
+from inductor_ext.simulate.launch import simulate
 from schedules.target import target_named
 
 pytestmark = pytest.mark.core
@@ -23,9 +23,10 @@ def probe(x, y):
     {line}
 """
     parameters = tuple(Parameter(name, type, aligned=True) for name, type in zip("xy", types, strict=True))
-    return Source("probe", text, parameters, grid=1, warps=4, stages=1, contracts=True)
+    return Source("probe", text, "triton", parameters, grid=1, warps=4, stages=1, contracts=True)
 
 
+ONCE = Call(programs=1, scalars=())
 COPY = "tl.store(y + i, tl.load(x + i))"
 
 
@@ -47,13 +48,13 @@ COPY = "tl.store(y + i, tl.load(x + i))"
 )
 def test_faults(line, x, message):
     with pytest.raises(SimulationError, match=f"probe: {message}"):
-        simulate(kernel(line), 1, [x, torch.empty(16)], 1, ())
+        simulate(kernel(line), ONCE, [x, torch.empty(16)], 1)
 
 
 def test_bfloat16_rounds_to_nearest_even():
     x = torch.tensor([1 + i * 2.0**-9 for i in range(12)] + [3.4e38, -torch.inf, torch.nan, 1e-40])
     y = torch.empty(16, dtype=torch.bfloat16)
-    simulate(kernel(COPY, ("*fp32", "*bf16")), 1, [x, y], 1, ())
+    simulate(kernel(COPY, ("*fp32", "*bf16")), ONCE, [x, y], 1)
     torch.testing.assert_close(y, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -62,7 +63,7 @@ def test_triton_still_compiles_afterwards(monkeypatch):
     before = [dict(vars(module)) for module in (tl, tl.core, tl.tensor)]
     source = kernel("tl.store(y + i, tl.sum(tl.load(x + i), 0) + tl.zeros([16], tl.float32))")
     y = torch.empty(16)
-    simulate(source, 1, [torch.ones(16), y], 1, ())
+    simulate(source, ONCE, [torch.ones(16), y], 1)
     assert y.eq(16).all()
     assert [dict(vars(module)) for module in (tl, tl.core, tl.tensor)] == before
     assert "shfl" in compile_source(source, target_named("h100").chip).asm["ptx"]

@@ -77,6 +77,21 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
   return CUDA_SUCCESS;
 }
 
+// Keeps what it is told, so that equal descriptors have equal bytes. It refuses what the driver refuses.
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  cuuint64_t words[16] = {(cuuint64_t)address, 0, type, swizzle};
+  if (words[0] % 16 || rank > 3) return CUDA_ERROR_INVALID_VALUE;
+  for (unsigned i = 0; i < rank; i++) {
+    if (box[i] > 256 || (i && strides[i - 1] % 16)) return CUDA_ERROR_INVALID_VALUE;
+    words[4 + 3 * i] = shape[i], words[5 + 3 * i] = box[i], words[6 + 3 * i] = i ? strides[i - 1] : 0;
+  }
+  memcpy(map, words, sizeof words);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorString(CUresult error, const char **text) {
   *text = error == CUDA_ERROR_INVALID_CONTEXT ? "no context on this thread" : "invalid value";
   return CUDA_SUCCESS;
@@ -87,11 +102,11 @@ CUresult cuCtxSetCurrent(CUcontext current) { context = current; return CUDA_SUC
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *primary, CUdevice device) { *primary = (CUcontext)1; return CUDA_SUCCESS; }
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { *version = 13020; return CUDA_SUCCESS; }
 CUresult cuModuleUnload(CUmodule module) { return CUDA_SUCCESS; }
 
 // Triton links against these, but no launch calls them.
 CUresult cuInit(unsigned flags) { return CUDA_ERROR_NO_DEVICE; }
-CUresult cuDriverGetVersion(int *version) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuDeviceGetCount(int *count) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuCtxGetDevice(CUdevice *device) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return CUDA_ERROR_NOT_SUPPORTED; }

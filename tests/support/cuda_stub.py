@@ -78,7 +78,8 @@ def record(launch, ptx):
         return type.in_dll(stub, name)
 
     declared = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1]
-    sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
+    found = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?", declared)
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in found]
     read("parameter_bytes", ctypes.c_int * 64)[: len(sizes) + 1] = [*sizes, 0]
     count = read("launch_count", ctypes.c_int)
     count.value = 0

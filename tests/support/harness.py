@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext.emit.source import Source
 from inductor_ext.kernel import Kernel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -39,6 +40,19 @@ def launches():
         call(self, tensors, sizes)
 
     with mock.patch.object(Kernel, "__call__", counted):
+        yield seen
+
+
+@contextlib.contextmanager
+def languages():
+    """Collects the language of each kernel that is made ready for a launch."""
+    seen, call = [], Source.call
+
+    def noted(self, sizes):
+        seen.append(self.language)
+        return call(self, sizes)
+
+    with mock.patch.object(Source, "call", noted), mock.patch("inductor_ext.kernel._REMEMBERED_LAUNCHES", 0):
         yield seen
 
 

@@ -1,73 +1,56 @@
-"""Spell a program in Triton: one line for each op."""
+"""Spell a block of ops, one line for each, in what Triton and Gluon have in common."""
 
 import collections
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from inductor_ext.emit.header import header
-from inductor_ext.emit.source import Parameter, Source
 from inductor_ext.ir.printer import print_bounds, print_expression
-from inductor_ext.ir.program import Block, Op, Program, Type, Value
+from inductor_ext.ir.program import Block, Op, Value
 from inductor_ext.regions.dtypes import is_float
 from inductor_ext.regions.ops import OPS
-from inductor_ext.regions.region import Region
 
 _INFIX = re.compile(r"\{0\} \S+ \{1\}")
 _SMALLEST_NORMAL_FLOAT32 = 2.0**-126
 
 
-def emit_triton(name: str, program: Program, region: Region, schedule: object) -> Source:
-    writer = _Writer(program.body)
-    body = list(writer.block(program.body))
-    helpers = [
-        line
-        for text, helper in writer.helpers.items()
-        for line in ("@triton.jit", f"def {helper}{text}", "", "")
-    ]
-    imports = ["import triton", "import triton.language as tl"]
-    if any("libdevice." in line for line in helpers + body):
-        imports.append("from triton.language.extra import libdevice")
-    arguments = program.body.arguments
-    definition = ["@triton.jit", f"def {name}({', '.join(value.name for value in arguments)}):"]
-    lines = [*header(region, schedule), *imports, "", "", *helpers, *definition, *_indented(body)]
-    aligned = [tensor.aligned for tensor in region.tensors] + [False] * region.sizes
-    parameters = tuple(
-        Parameter(value.name, _signature(value.type), promise)
-        for value, promise in zip(arguments, aligned, strict=True)
-    )
-    text = "\n".join(lines) + "\n"
-    return Source(name, text, parameters, program.grid, program.warps, program.stages, not region.exact)
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
+def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _signature(type: Type) -> str:
-    short = type.dtype.replace("bool", "u1").replace("bfloat", "bf").replace("float", "fp")
-    return "*" * type.pointer + short.replace("uint", "u").replace("int", "i")
-
-
-def _dtype(value: Value) -> str:
+def dtype_of(value: Value) -> str:
     return "tl.int1" if value.type.dtype == "bool" else f"tl.{value.type.dtype}"
 
 
-class _Writer:
+class Writer:
+    """Each opcode is spelled by the method of its name, which gives an expression or some whole lines."""
+
     def __init__(self, body: Block) -> None:
         self._uses = collections.Counter(value for op in body.ops for value in op.uses)
         self._names: dict[Value, str] = {}
         self._literals: dict[Value, str] = {}
         self._spelled_out: set[Value] = set()
         self.helpers: dict[str, str] = {}
-        """The functions that reductions merge with: each one's name, by the rest of its text."""
+        """The functions that the kernel calls: each one's name, by the rest of its text."""
 
-    def _name(self, value: Value) -> str:
+    def name(self, value: Value) -> str:
         self._spelled_out.add(value)
         return self._names.get(value, value.name)
 
-    def _names_of(self, op: Op) -> list[str]:
-        return [self._name(operand) for operand in op.operands]
+    def literal_or_name(self, value: Value) -> str:
+        return self._literals.get(value) or self.name(value)
+
+    def targets(self, op: Op) -> str:
+        return ", ".join(self._names.get(result, result.name) for result in op.results)
+
+    def helper(self, name: str, parameters: Iterable[str], lines: Iterable[str]) -> str:
+        """Equal functions are defined once."""
+        text = "\n".join([f"({', '.join(parameters)}):", *indented(lines)])
+        taken = name in self.helpers.values()
+        return self.helpers.setdefault(text, f"{name}_{len(self.helpers)}" if taken else name)
+
+    def names_of(self, op: Op) -> list[str]:
+        return [self.name(operand) for operand in op.operands]
 
     def block(self, block: Block) -> Iterator[str]:
         for op in block.ops:
@@ -89,8 +72,10 @@ class _Writer:
         """Triton carries a value round a loop by assigning to one variable before it and inside it."""
         assert loop.body is not None
         local = {result for op in parent.ops if op.is_pure for result in op.results}
+        local.update(parent.arguments[1:] if parent.yields else ())
         for initial, argument, yielded, result in _carried(loop):
-            name = initial.name if initial in local and self._uses[initial] == 1 else argument.name
+            reusable = initial in local and self._uses[initial] == 1
+            name = self._names.get(initial, initial.name) if reusable else argument.name
             self._names[argument] = self._names[result] = name
             last_use = max((i for i, op in enumerate(loop.body.ops) if argument in set(op.uses)), default=0)
             if (
@@ -101,18 +86,26 @@ class _Writer:
                 self._names.setdefault(yielded, name)
 
     def _statement(self, op: Op) -> Iterator[str]:
-        if op.opcode == "loop":
-            yield from self._loop(op)
+        spelled = getattr(self, "assertion" if op.opcode == "assert" else op.opcode)(op)
+        if isinstance(spelled, str):
+            yield f"{self.targets(op)} = " * bool(op.results) + spelled
         else:
-            targets = ", ".join(self._names.get(result, result.name) for result in op.results)
-            yield f"{targets} = " * bool(targets) + _EXPRESSIONS[op.opcode](self, op)
+            yield from spelled
 
-    def _loop(self, op: Op) -> Iterator[str]:
+    def barrier(self, op: Op) -> Iterator[str]:
+        """Its results are its operands under other names, so they need no variables."""
+        self._names.update((result, self.name(x)) for result, x in zip(op.results, op.operands, strict=False))
+        yield self.synchronise(op)
+
+    def synchronise(self, op: Op) -> str:
+        return "tl.debug_barrier()"
+
+    def loop(self, op: Op) -> Iterator[str]:
         assert op.body is not None
         carried = list(_carried(op))
         yield from self._assign([(argument, initial) for initial, argument, _, _ in carried])
         counter, stop = op.body.arguments[0], op.operands[0]
-        limit = self._literals.get(stop) or self._name(stop)
+        limit = self.literal_or_name(stop)
         step, stages = op.attribute
         steps = (
             f"tl.range(0, {limit}, {step}, num_stages={stages})"
@@ -123,13 +116,40 @@ class _Writer:
         if counter.type.dtype == "int64":
             yield f"    {counter.name}_wide = tl.cast({counter.name}, tl.int64)"
             self._names[counter] = f"{counter.name}_wide"
-        yield from _indented(self.block(op.body))
-        yield from _indented(self._assign([(argument, yielded) for _, argument, yielded, _ in carried]))
+        yield from indented(self.block(op.body))
+        yield from indented(self._assign([(argument, yielded) for _, argument, yielded, _ in carried]))
 
     def _assign(self, pairs: list[tuple[Value, Value]]) -> Iterator[str]:
-        names = [(self._name(target), self._name(value)) for target, value in pairs]
+        names = [(self.name(target), self.name(value)) for target, value in pairs]
         if moves := [pair for pair in names if pair[0] != pair[1]]:
             yield " = ".join(", ".join(side) for side in zip(*moves, strict=True))
+
+    def program_id(self, op: Op) -> str:
+        return "tl.program_id(0)"
+
+    def index(self, op: Op) -> str:
+        return print_expression(op.attribute, self.names_of(op))
+
+    def inside(self, op: Op) -> str:
+        return print_bounds(op.attribute, self.names_of(op))
+
+    def cast(self, op: Op) -> str:
+        return f"{self.name(op.operands[0])}.to({dtype_of(op.results[0])})"
+
+    def broadcast(self, op: Op) -> str:
+        return f"tl.broadcast_to({self.name(op.operands[0])}, {list(op.results[0].type.shape)})"
+
+    def reshape(self, op: Op) -> str:
+        return f"tl.reshape({self.name(op.operands[0])}, {list(op.results[0].type.shape)})"
+
+    def squeeze(self, op: Op) -> str:
+        return f"tl.sum({self.name(op.operands[0])}, {len(op.results[0].type.shape)})"
+
+    def assertion(self, op: Op) -> str:
+        return f"tl.device_assert({self.name(op.operands[0])}, {op.attribute!r})"
+
+    def store(self, op: Op) -> str:
+        return f"tl.store({', '.join(self.names_of(op))})"
 
     def arange(self, op: Op) -> str:
         shape = op.results[0].type.shape
@@ -140,17 +160,20 @@ class _Writer:
     def constant(self, op: Op) -> str:
         [result], literal = op.results, op.attribute
         number = f'float("{literal}")' if literal in ("inf", "-inf", "nan") else literal
-        filled = f"tl.full({list(result.type.shape)}, {number}, {_dtype(result)})"
+        filled = self.full(result, number)
         return f"{filled} * -1.0" if literal == "-0.0" else filled  # tl.full drops the sign of zero.
+
+    def full(self, like: Value, number: str) -> str:
+        return f"tl.full({list(like.type.shape)}, {number}, {dtype_of(like)})"
 
     def apply(self, op: Op) -> str:
         spelling = OPS[op.attribute].spelling(op.operands[-1].type.dtype)
         assert spelling is not None
         plain = [self._plain_literal(operand) for operand in op.operands]
         if not _INFIX.fullmatch(spelling) or all(plain):
-            return spelling.format(*self._names_of(op))
+            return spelling.format(*self.names_of(op))
         return spelling.format(
-            *(text or self._name(value) for text, value in zip(plain, op.operands, strict=True))
+            *(text or self.name(value) for text, value in zip(plain, op.operands, strict=True))
         )
 
     def _plain_literal(self, value: Value) -> str | None:
@@ -175,58 +198,33 @@ class _Writer:
         )
         results = (result for inner in op.body.ops for result in inner.results)
         self._names.update((value, f"t{i}") for i, value in enumerate(results))
-        lines = [*self.block(op.body), f"return {', '.join(map(self._name, op.body.yields))}"]
-        text = "\n".join([f"({', '.join(map(self._name, op.body.arguments))}):", *_indented(lines)])
+        lines = [*self.block(op.body), f"return {', '.join(map(self.name, op.body.yields))}"]
         label = "_".join(dict.fromkeys(result.name.split("_of")[0] for result in op.results))
-        helper = self.helpers.setdefault(text, f"merge_{label}_{len(self.helpers)}")
-        tiles = ", ".join(self._names_of(op))
+        helper = self.helper(f"merge_{label}", map(self.name, op.body.arguments), lines)
+        tiles = ", ".join(self.names_of(op))
         return f"tl.reduce({tiles if count == 1 else f'({tiles})'}, {op.attribute}, {helper}, keep_dims=True)"
 
     def halves(self, op: Op) -> str:
         rows, columns = op.results[0].type.shape
-        return f"{self._name(op.operands[0])}.reshape({rows}, 2, {columns}).permute(0, 2, 1).split()"
+        return f"{self.name(op.operands[0])}.reshape({rows}, 2, {columns}).permute(0, 2, 1).split()"
 
     def dot(self, op: Op) -> str:
         options = {
             "float32": f', input_precision="{"tf32" if op.attribute else "ieee"}"',
             "int8": ", out_dtype=tl.int32",
         }
-        return f"tl.dot({', '.join(self._names_of(op))}{options.get(op.operands[0].type.dtype, '')})"
+        return f"tl.dot({', '.join(self.names_of(op))}{options.get(op.operands[0].type.dtype, '')})"
 
     def offset(self, op: Op) -> str:
-        names = self._names_of(op)
+        names = self.names_of(op)
         elements = print_expression(op.attribute, names)
         return f"{names[0]} + " + (elements if op.attribute.is_Atom else f"({elements})")
 
     def load(self, op: Op) -> str:
-        return f"tl.load({', '.join(self._names_of(op))}{', other=0' * (len(op.operands) > 1)})"
+        return f"tl.load({', '.join(self.names_of(op))}{', other=0' * (len(op.operands) > 1)})"
 
 
 def _carried(loop: Op) -> Iterator[tuple[Value, Value, Value, Value]]:
     """For each carried value: its initial value, its name in the body, its next value, and its final one."""
     assert loop.body is not None
     return zip(loop.operands[1:], loop.body.arguments[1:], loop.body.yields, loop.results, strict=True)
-
-
-_EXPRESSIONS: dict[str, Callable[[_Writer, Op], str]] = {
-    "program_id": lambda writer, op: "tl.program_id(0)",
-    "arange": _Writer.arange,
-    "constant": _Writer.constant,
-    "index": lambda writer, op: print_expression(op.attribute, writer._names_of(op)),
-    "inside": lambda writer, op: print_bounds(op.attribute, writer._names_of(op)),
-    "offset": _Writer.offset,
-    "cast": lambda writer, op: f"{writer._name(op.operands[0])}.to({_dtype(op.results[0])})",
-    "broadcast": lambda writer, op: (
-        f"tl.broadcast_to({writer._name(op.operands[0])}, {list(op.results[0].type.shape)})"
-    ),
-    "apply": _Writer.apply,
-    "reshape": lambda writer, op: (
-        f"tl.reshape({writer._name(op.operands[0])}, {list(op.results[0].type.shape)})"
-    ),
-    "reduce": _Writer.reduce,
-    "assert": lambda writer, op: f"tl.device_assert({writer._name(op.operands[0])}, {op.attribute!r})",
-    "halves": _Writer.halves,
-    "dot": _Writer.dot,
-    "load": _Writer.load,
-    "store": lambda writer, op: f"tl.store({', '.join(writer._names_of(op))})",
-}

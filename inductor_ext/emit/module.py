@@ -1,0 +1,46 @@
+"""Put a kernel's text together: its header, its imports, its helpers and itself."""
+
+from inductor_ext.emit import gluon
+from inductor_ext.emit.header import header
+from inductor_ext.emit.source import Parameter, Source
+from inductor_ext.emit.writer import Writer, indented
+from inductor_ext.ir.program import Program, Type
+from inductor_ext.regions.region import Region
+
+
+def emit(name: str, program: Program, region: Region, schedule: object) -> Source:
+    """In Gluon if the program has a layout of its own, and otherwise in Triton."""
+    writer = gluon.GluonWriter(program) if program.layout else Writer(program.body)
+    arguments = program.body.arguments
+    body = indented(writer.block(program.body))
+    functions = [f"def {helper}{text}" for text, helper in writer.helpers.items()]
+    functions.append("\n".join([f"def {name}({', '.join(value.name for value in arguments)}):", *body]))
+    code = "".join(f"\n\n@triton.jit\n{function}\n" for function in functions)
+    if isinstance(writer, gluon.GluonWriter):
+        code = writer.module(code)
+    else:
+        libdevice = "from triton.language.extra import libdevice\n" * ("libdevice." in code)
+        code = f"import triton\nimport triton.language as tl\n{libdevice}{code}"
+    promises = [tensor.aligned for tensor in region.tensors] + [False] * len(arguments)
+    parameters = tuple(
+        Parameter(value.name, _signature(value.type), promise, value.type.shape)
+        for value, promise in zip(arguments, promises, strict=False)
+    )
+    return Source(
+        name,
+        "\n".join([*header(region, schedule), code]),
+        "gluon" if program.layout else "triton",
+        parameters,
+        program.grid,
+        program.warps,
+        program.stages,
+        not region.exact,
+        program.most_programs,
+        program.counts,
+        program.descriptors,
+    )
+
+
+def _signature(type: Type) -> str:
+    short = type.dtype.replace("bool", "u1").replace("bfloat", "bf").replace("float", "fp")
+    return "*" * type.pointer + short.replace("uint", "u").replace("int", "i")

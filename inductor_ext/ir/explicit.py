@@ -1,0 +1,120 @@
+"""Ops that are explicit about shared memory, asynchronous work and waiting.
+
+| opcode | operands | attribute | result |
+| --- | --- | --- | --- |
+| `barrier` | what it guards | `Barrier` | the same tiles and buffers, with no copy |
+| `allocate` | | | a buffer in shared memory |
+| `shared_store` | buffer, slot, tile | | |
+| `shared_load` | buffer, slot | | its elements, as one row that every warp holds |
+| `tma_load` | buffer, slot, mbarriers, descriptor, coordinates | | |
+| `tma_store` | buffer, slot, descriptor, coordinates | | |
+| `init` | mbarriers | | each now waits for one arrival |
+| `expect` | mbarriers, slot | bytes | an arrival, and so many bytes still to land |
+| `arrive` | mbarriers, slot, [condition] | | |
+| `phase` | | even or odd | that phase |
+| `flip` | phase | | the other one |
+| `advance` | slot, phase | depth | the ring's next slot, and its phase |
+| `accumulator` | | `MmaLayout` | zeros |
+| `mma` | a, b, slot, accumulator | which are transposed | `accumulator + a @ b`, still running |
+| `relayout` | tile | | the tile in the program's layout |
+| `specialize` | | | its body's partitions run side by side |
+| `partition` | | `Partition` | |
+
+The wait on an mbarrier has three more operands than results: the mbarriers, a slot and a phase.
+Builders place waits. Block barriers and fences are left to `barriers.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from inductor_ext.ir.builder import Builder
+from inductor_ext.ir.program import PHASE, Barrier, Op, Shape, Type, Value
+
+SLOT = Type("int32")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Even or odd: the one bit by which an mbarrier tells this lap of a ring from the last."""
+
+    value: Value
+
+    @staticmethod
+    def of(builder: Builder, parity: Literal["even", "odd"]) -> "Phase":
+        return Phase(builder.emit("phase", PHASE, "phase", attribute=parity))
+
+    def flipped(self, builder: Builder) -> "Phase":
+        return Phase(builder.emit("last_phase", PHASE, "flip", self.value))
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A position in a ring of `depth` slots."""
+
+    slot: Value
+    phase: Phase
+    depth: int
+
+    @staticmethod
+    def start(builder: Builder, depth: int) -> "Ring":
+        return Ring(builder.emit("slot", SLOT, "constant", attribute="0"), Phase.of(builder, "even"), depth)
+
+    @property
+    def values(self) -> tuple[Value, Value]:
+        """What a loop has to carry."""
+        return self.slot, self.phase.value
+
+    def at(self, slot: Value, phase: Value) -> "Ring":
+        return Ring(slot, Phase(phase), self.depth)
+
+    def advanced(self, builder: Builder) -> "Ring":
+        results = builder.value("slot", SLOT), builder.value("phase", PHASE)
+        return self.at(*builder.append(Op("advance", self.values, results, self.depth)))
+
+
+@dataclass(frozen=True)
+class Partition:
+    name: str
+    warps: int | None = None
+    """None for the partition that runs on the kernel's own warps."""
+    registers: int | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def allocate(builder: Builder, name: str, dtype: str, shape: Shape) -> Value:
+    return builder.emit(name, Type(dtype, shape, storage="shared"), "allocate")
+
+
+def mbarriers(builder: Builder, name: str, count: int) -> Value:
+    buffer = allocate(builder, name, "mbarrier", (count, 1))
+    builder.effect("init", buffer)
+    return buffer
+
+
+def barrier(builder: Builder, kind: Barrier, *guarded: Value) -> tuple[Value, ...]:
+    return builder.append(Op("barrier", guarded, _aliases(builder, guarded), kind))
+
+
+def wait(builder: Builder, on: Value, slot: Value, phase: Phase, *guarded: Value) -> tuple[Value, ...]:
+    """Wait until one of the mbarriers `on` has completed a phase."""
+    operands = (*guarded, on, slot, phase.value)
+    return builder.append(Op("barrier", operands, _aliases(builder, guarded), Barrier("mbarrier_wait")))
+
+
+def _aliases(builder: Builder, values: Sequence[Value]) -> tuple[Value, ...]:
+    return tuple(builder.value(value.name, value.type) for value in values)
+
+
+def specialize(builder: Builder, *partitions: tuple[Partition, Callable[[], Sequence[Value]]]) -> None:
+    """Each function builds a partition, and returns the buffers whose last waits must not be dropped."""
+
+    def build_all() -> list[Value]:
+        for partition, body in partitions:
+            with builder.own_names():
+                builder.append(Op("partition", (), (), partition, builder.nested((), body)))
+        return []
+
+    builder.append(Op("specialize", (), (), None, builder.nested((), build_all)))

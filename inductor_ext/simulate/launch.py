@@ -1,0 +1,100 @@
+"""Run the text of a kernel on the CPU, for its values or only to see how it synchronises."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError
+
+from inductor_ext.emit.source import Call, Source
+from inductor_ext.errors import SimulationError, SyncError
+from inductor_ext.runtime.toolchain import load_module
+from inductor_ext.simulate.block import Timing
+from inductor_ext.simulate.gluon import Gluon, TensorMap
+from inductor_ext.simulate.interpreter import interpreting, scalar
+from inductor_ext.simulate.memory import Memory, TensorMemory
+from inductor_ext.simulate.numerics import Libdevice
+
+
+def simulate(source: Source, call: Call, tensors: Sequence[torch.Tensor], inputs: int) -> None:
+    """The first `inputs` tensors are read, and the rest must be written in full."""
+    try:
+        memory = TensorMemory(source.parameters, tensors, inputs)
+        _run(source, call, memory, Timing())
+        memory.check_written()
+    except SimulationError as error:
+        raise type(error)(f"{source.name}: {error}") from error.__cause__
+
+
+def check_synchronisation(source: Source, call: Call) -> None:
+    """Run one program on memory that holds only zeros, in each extreme of timing."""
+    calls, timings = [replace(call, programs=1)], [Timing()]
+    if source.most_programs:
+        # The ring wraps twice, and the second tile starts in another slot and the other phase.
+        # A K that is shorter than the ring is run as well.
+        *sizes, _, steps = call.scalars
+        lengths = {source.stages + 1, min(steps, source.stages + 1)}
+        tiles = {length: max(2 * source.stages // length + 1, 3) * source.most_programs for length in lengths}
+        calls = [replace(calls[0], scalars=(*sizes, tiles[length], length)) for length in sorted(lengths)]
+        timings = list(itertools.starmap(Timing, itertools.product((False, True), repeat=2)))
+    for small, timing in itertools.product(calls, timings):
+        try:
+            _run(source, small, Memory(source.parameters), timing)
+        except SyncError as error:
+            raise SyncError(f"{source.name}: {error}") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _interpreted(text: str, name: str) -> tuple[dict[str, Any], Any]:
+    module = load_module(text)
+    module.update(tl=tl, libdevice=Libdevice())
+    return module, interpreter.InterpretedFunction(module[name].fn)
+
+
+def _run(source: Source, call: Call, memory: Memory, timing: Timing) -> None:
+    module, kernel = _interpreted(source.text, source.name)
+    gluon, builder = Gluon(memory, timing), interpreter.interpreter_builder
+    values = zip((*memory.addresses, *call.scalars), source.parameters, strict=False)
+    arguments = [scalar(value, parameter.type) for value, parameter in values]
+    arguments += (TensorMap(box, memory) for box in call.boxes)
+
+    def next_program(*position: int) -> None:
+        gluon.next_block()
+        memory.barrier()
+        type(builder).set_grid_idx(builder, *position)
+
+    methods = _memory_methods(memory) | {"set_grid_idx": next_program, "create_barrier": memory.barrier}
+    with interpreting(methods):
+        if source.language == "gluon":
+            module.update(gluon.names())
+        try:
+            kernel[(call.programs,)](*arguments)
+        except InterpreterError as error:
+            cause = error.__cause__
+            raise (cause if isinstance(cause, SimulationError) else SimulationError(str(cause))) from cause
+        gluon.next_block()
+
+
+def _memory_methods(memory: Memory) -> dict[str, Callable[..., Any]]:
+    def spread(handle: Any, pointers: Any) -> np.ndarray:
+        return np.broadcast_to(getattr(handle, "data", handle), pointers.data.shape)
+
+    def load(pointers: Any, mask: Any, other: Any, *hints: Any, **named_hints: Any) -> Any:
+        dtype = pointers.get_element_ty()
+        fill = spread(np.zeros(1) if other is None else other, pointers).astype(
+            interpreter._get_np_dtype(dtype)
+        )
+        return interpreter.TensorHandle(
+            memory.load(pointers.data, spread(mask, pointers).astype(bool), fill), dtype
+        )
+
+    def store(pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
+        memory.store(pointers.data, spread(mask, pointers).astype(bool), spread(values, pointers))
+
+    return {"create_masked_load": load, "create_masked_store": store}

@@ -1,0 +1,127 @@
+"""Hopper's persistent matmul: its values, and the instructions that it compiles to."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_ext import explain
+from schedules.target import target_named
+from tests.support.harness import BF16, DEVICE, F32, OPTIONS, check, compiled, languages, meta, randn, weight
+
+GLUON = OPTIONS | {"gluon": True}
+on_hopper = pytest.mark.skipif(
+    DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90"
+)
+
+
+def layer(x, w, b, skip):
+    return F.gelu(F.linear(x, w, b)) + skip
+
+
+def layer_inputs(m, n, k):
+    return randn(m, k), weight(k, n).t().contiguous(), randn(n), randn(m, n)
+
+
+def int8(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8, device=DEVICE)
+
+
+CASES = {
+    "ragged on every side": lambda: (layer, *layer_inputs(200, 264, 136)),
+    "one row": lambda: (layer, *layer_inputs(1, 40, 64)),
+    "an output that TMA cannot store": lambda: (layer, *layer_inputs(70, 23, 64)),
+    "more tiles than programs": lambda: (lambda x, w: x @ w, randn(17_100, 72), weight(72, 8)),
+    "both transposed": lambda: (lambda x, w: x.t() @ w, randn(96, 72, dtype=BF16), weight(96, 80, BF16)),
+    "batched": lambda: (lambda a, b: (a @ b.mT).tanh(), randn(3, 70, 40), randn(3, 88, 40, std=0.1)),
+    "one operand for the batch": lambda: (
+        lambda a, b: a.expand(3, -1, -1) @ b,
+        randn(1, 70, 40),
+        randn(3, 40, 8),
+    ),
+    "slices": lambda: (lambda x, w: x[3:, 8:72] @ w[:, 16:], randn(80, 80), weight(64, 96)),
+    "outputs of three kinds": lambda: (
+        lambda x, w: ((y := x @ w).float().exp(), y.t().contiguous(), y[:, 8:].neg()),
+        randn(80, 64),
+        weight(64, 96),
+    ),
+    "int8": lambda: (lambda a, b: torch._int_mm(a, b.t()) + 1, int8(80, 160), int8(72, 160)),
+}
+
+
+@on_hopper
+@pytest.mark.numerical
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.core] * (name in ("batched", "slices"))) for name in CASES]
+)
+def test_matches_eager(name):
+    with languages() as seen:
+        check(*CASES[name](), gluon=True)
+    assert seen == ["gluon"]
+
+
+@on_hopper
+@pytest.mark.numerical
+def test_one_graph_serves_every_size_and_falls_back_where_tma_cannot_go():
+    with languages() as seen:
+        for shape in ((70, 64, 64), (300, 136, 200), (9, 24, 27)):
+            check(layer, *layer_inputs(*shape), dynamic=True, gluon=True)
+    assert seen == ["gluon", "gluon", "triton"]
+
+
+@on_hopper
+@pytest.mark.numerical
+def test_pruning_removes_barriers_and_changes_no_bit():
+    args, results, counts = layer_inputs(1000, 1000, 1000), [], []
+    for barriers in ("pessimistic", "pruned"):
+        with languages() as seen:
+            results.append(compiled(layer, gluon=True, barriers=barriers)(*args))
+        assert seen == ["gluon"]
+        counts += [
+            kernel.barriers for kernel in explain(layer, args, options=GLUON | {"barriers": barriers}).kernels
+        ]
+    (inserted, kept), (also_inserted, fewer) = counts
+    assert 0 < fewer < inserted == kept == also_inserted
+    assert torch.equal(*results)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(8192, 8192, 2048), (1000, 1000, 1000)], ids=str)
+def test_compiles_to_the_intended_instructions(shape):
+    m, n, k = shape
+    [kernel] = explain(layer, (meta(m, k), meta(n, k), meta(n), meta(m, n)), options=GLUON).kernels
+    for instruction in ("cp.async.bulk.tensor", "wgmma.mma_async", "mbarrier.try_wait.parity", "setmaxnreg"):
+        assert instruction in kernel.assembly
+    assert kernel.shared_bytes <= target_named("h100").chip.shared_bytes_per_block
+    assert kernel.spill_bytes == 0
+    assert kernel.grid[0] <= 132
+
+    # The block barriers that were pruned because Triton inserts them.
+    order = (
+        r"bar(?:rier)?\.sync|wgmma.wait_group|mbarrier.arrive(?!.expect)|bulk.wait_group|stmatrix|fence.proxy"
+    )
+    order = " ".join(re.findall(rf"{order}|bulk.tensor\S*bulk_group", kernel.assembly))
+    assert not re.search(
+        "wgmma.wait_group mbarrier.arrive|bulk.wait_group stmatrix|fence.proxy bulk.tensor", order
+    )
+    assert re.search(r"wait_group bar\S+ mbarrier.arrive", order)
+    assert re.search(r"stmatrix fence.proxy bar\S+ bulk.tensor", order)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "precision", "language"),
+    [("h100", F32, "high", "gluon"), ("h100", F32, "highest", "triton"), ("a100", BF16, "highest", "triton")],
+)
+def test_where_it_applies(target, dtype, precision, language):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        report = explain(F.linear, [meta(512, 512, dtype=dtype) for _ in "xw"], target=target, options=GLUON)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert [kernel.language for kernel in report.kernels] == [language]
+
+
+def test_it_is_not_chosen_unasked():
+    [kernel] = explain(F.linear, (meta(4096, 4096), meta(4096, 4096)), options=OPTIONS).kernels
+    assert kernel.language == "triton"
