@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.case import Case
-from benchmarks.cases import chains, matmuls, reductions
+from benchmarks.cases import calibration, chains, matmuls, reductions
 from benchmarks.cases.models import prefill
 from inductor_ext.report.llama import Config
 
@@ -17,6 +17,9 @@ class Part:
 
 NUMERICS = "numerics"
 """The part that goes first. It has no cases: it runs the project's numerical tests on the device."""
+
+CALIBRATION = "calibration"
+"""The part that has no contenders: it times our own kernels under many schedules, for the cost model."""
 
 PARTS = {
     "unaligned": Part(matmuls.UNALIGNED, (matmuls.matmul(matmuls.bias_relu, 9, 23, 31, "nn"),)),
@@ -35,6 +38,7 @@ PARTS = {
     "llama-1b": Part((prefill("1b", 1024),)),
     "sums": Part(reductions.sweep(reductions.row_sum, reductions.residual_norm)),
     "norm-backward": Part(reductions.sweep(reductions.layer_norm_backward)),
+    CALIBRATION: Part(calibration.CASES, calibration.REHEARSED),
 }
 
 

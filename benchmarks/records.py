@@ -7,7 +7,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 """Runs on real hardware, and nothing else."""
 
-CASES, TESTS = "cases.jsonl", "tests.jsonl"
+CASES, TESTS, CALIBRATION = "cases.jsonl", "tests.jsonl", "calibration.jsonl"
 MODES = CUDA_GRAPH, NO_GRAPH = "cuda-graph", "no-graph"
 
 

@@ -11,6 +11,7 @@ import time
 
 import pytest
 
+from benchmarks.parts import CALIBRATION
 from benchmarks.records import ROOT
 
 DEADLINE_SECONDS = 330
@@ -31,7 +32,7 @@ def numerics_arguments(rehearsal):
 
 def suite_arguments(parts, out, rehearsal):
     arguments = ["benchmarks", *(f"--part={part}" for part in parts)]
-    if _has_plugin("benchmark", "pytest_benchmark"):
+    if parts != [CALIBRATION] and _has_plugin("benchmark", "pytest_benchmark"):
         arguments += ["--benchmark-quiet", f"--benchmark-storage={out}", "--benchmark-save=cases"]
     return [*arguments, "--rehearse"] if rehearsal else arguments
 

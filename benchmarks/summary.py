@@ -18,7 +18,14 @@ def summary(*folders):
     ):
         devices[record["environment"]["device"]][record["case"]] = record
     sections = [section for cases in devices.values() for section in _device(list(cases.values()))]
-    return "\n\n".join([*sections, _tests(records.outcomes(*folders))])
+    return "\n\n".join([*sections, *_calibrations(folders), _tests(records.outcomes(*folders))])
+
+
+def _calibrations(folders):
+    for folder in folders:
+        if lines := records.read(folder / records.CALIBRATION):
+            advice = f"python -m benchmarks.fit {folder}" if lines[0]["measured"] else "not measurements"
+            yield f"Calibration: {len(lines)} timings ({advice})"
 
 
 def _device(cases):

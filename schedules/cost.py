@@ -1,81 +1,142 @@
-"""Predicted times, from a roofline with waves. Good enough to order tiles and to weigh a copy."""
+"""Predicted times, from a model of the machine.
 
-from schedules.footprint import resident_blocks
-from schedules.matmul import Matmul, Tile, instruction_for, instructions_for
-from schedules.target import Target, target_named
-from schedules.units import ASYNC_COPY_BYTES, VECTOR_BYTES, ceil_div
+A block alone is a chain: its start, its steps along K, its epilogue. Blocks that share a multiprocessor
+fill each other's waits until one of its units is busy. Waves of them share DRAM and a power limit.
+"""
 
-_DRAM_SHARE = 0.85
-"""The share of the peak bandwidth that a streaming kernel reaches."""
+import math
+from dataclasses import dataclass
+from typing import Literal
 
-_LIBRARY_SHARE = 0.72
-"""The share of the peak matrix rate that the vendor's library sustains."""
+from schedules import library
+from schedules.matmul import Matmul, Tile
+from schedules.overlap import larger, overlapped, smaller
+from schedules.target import Rates, Target, target_named
+from schedules.units import ITEM_BYTES
+from schedules.work import Work, count
 
-_TRITON_SHARE = 0.66
-"""The same for a plain Triton loop. It is set low, so that a close call goes to the library."""
+Bound = Literal["compute", "memory", "launch"]
 
-_STEP_US = 0.01
-"""The barrier and the bookkeeping of one step along K."""
+_POWER_LIMIT_ORDER = 16
+"""The clock only drops close to the limit."""
 
-_NARROW_LOAD_SLOWDOWN = {16: 1.0, 8: 1.2, 4: 1.6, 2: 3.0, 1: 5.0}
-"""By bytes per load: how much slower a matmul's loop runs than with whole vectors."""
+
+@dataclass(frozen=True)
+class Estimate:
+    us: float
+    """What the launch adds to a stream of kernels. It is infinite for a tile that cannot run."""
+    bound: Bound
+    """The launch if it is half of the time, else compute if that is half of the rest, else memory."""
 
 
 def predict_us(problem: Matmul, tile: Tile | None, target: str | Target) -> float:
     """The predicted time of one launch, in microseconds. `tile=None` prices the vendor's library."""
+    return estimate(problem, tile, target).us
+
+
+def estimate(problem: Matmul, tile: Tile | None, target: str | Target) -> Estimate:
+    """The library (`tile=None`) computes the bare product, after a kernel for each operand to convert."""
     machine = target if isinstance(target, Target) else target_named(target)
-    return _library_us(problem, machine) if tile is None else _tiled_us(problem, tile, machine)
+    rates = machine.rates
+    fixed_us = rates.launch_us + (rates.library_start_us if tile is None else 0)
+    if tile is None:
+        us, compute_us = library.times_us(library.count(problem, machine), rates)
+        for dtype, size in zip((problem.a_dtype, problem.b_dtype), problem.operand_bytes, strict=True):
+            if dtype != problem.dtype:
+                us += streaming_us(size + size // ITEM_BYTES[dtype] * ITEM_BYTES[problem.dtype], machine)
+    elif work := count(problem, tile, machine):
+        us, compute_us = times_us(work, rates)
+    else:
+        return Estimate(math.inf, "memory")
+    if us <= 2 * fixed_us:
+        return Estimate(us, "launch")
+    return Estimate(us, "compute" if 2 * compute_us >= us - fixed_us else "memory")
 
 
 def dram_us(moved_bytes: float, target: Target) -> float:
-    return moved_bytes / (target.rates.dram_gb_per_s * 1e3 * _DRAM_SHARE)
+    return moved_bytes / (target.rates.dram_gb_per_s * 1e3 * target.rates.dram_share)
 
 
 def streaming_us(moved_bytes: float, target: Target) -> float:
     """A kernel that only moves memory, such as a copy or one of Inductor's pointwise kernels."""
-    return target.rates.launch_us + dram_us(moved_bytes, target)
+    return target.rates.launch_us + target.rates.load_latency_us + dram_us(moved_bytes, target)
 
 
-def _library_us(problem: Matmul, target: Target) -> float:
-    """The bare product. The library is assumed to fill the chip at any shape, by splitting K if need be."""
-    product_bytes = problem.product_item_bytes
-    store_bytes = VECTOR_BYTES
-    while problem.n * product_bytes % store_bytes:
-        store_bytes //= 2
-    instruction = instructions_for(problem, target)[0]
-    compute = 2 * problem.product_elements * problem.k / (instruction.tflops * 1e6 * _LIBRARY_SHARE)
-    if instruction.name != "fma":
-        compute *= _NARROW_LOAD_SLOWDOWN[min(*problem.load_bytes, store_bytes)]
-    memory = dram_us(sum(problem.operand_bytes) + problem.product_elements * product_bytes, target)
-    return target.rates.launch_us + 2 * target.rates.load_latency_us + max(compute, memory)
+def times_us(work: Work, rates: Rates) -> tuple[float, float]:
+    """The whole launch of a tiled kernel, and the part of it that its arithmetic alone would take."""
+    a, b, step, ending, grid = work
+    order = rates.overlap_order
 
+    # One step of one block, on each unit of its multiprocessor.
+    multiply_us = step.peak_us
+    shared_us = step.shared_bytes / (rates.shared_gb_per_s_per_multiprocessor * 1e3)
+    issue_us = _issue_ns(work, rates) / 1e3 + step.prologue_us
+    loaded_bytes = a.sector_bytes + b.sector_bytes
+    requested_bytes = loaded_bytes + rates.l2_partial_line_cost * (a.line_bytes + b.line_bytes - loaded_bytes)
+    feed_us = requested_bytes / (rates.l2_gb_per_s_per_multiprocessor * 1e3)
 
-def _tiled_us(problem: Matmul, tile: Tile, target: Target) -> float:
-    """The busiest multiprocessor's time: the slowest of its tensor cores, its loads and their latency."""
-    chip, rates, epilogue = target.chip, target.rates, problem.fused
-    instruction = instruction_for(problem, tile, target)
-    steps = ceil_div(problem.k, tile.block_k)
-    blocks = ceil_div(tile.blocks(problem), chip.multiprocessors)
-    resident = min(blocks, resident_blocks(problem, tile, target))
-    waves = ceil_div(blocks, resident)
-    l2_bytes_per_us = rates.l2_gb_per_s_per_multiprocessor * 1e3
+    # A stage is requested, arrives, is multiplied and is requested again. Stages in flight share that trip.
+    missed_bytes, block_dram_us = _dram(work, rates)
+    miss_share = smaller(missed_bytes / (grid.steps * loaded_bytes), 1)
+    latency_us = rates.load_latency_us * (miss_share + (1 - miss_share) * rates.l2_latency_share)
+    latency_us += (a.scalar_loads + b.scalar_loads) * rates.scalar_load_us
+    own_us = rates.step_us + (larger(multiply_us, shared_us) + issue_us) * step.idle_factor
+    trip_us = latency_us + feed_us + own_us * larger(step.serial, rates.stage_hold_share)
+    step_us = overlapped(larger(own_us, feed_us), trip_us / step.in_flight, order)
 
-    flops_per_us = instruction.tflops * 1e6 * _TRITON_SHARE / chip.multiprocessors
-    multiply = 2 * tile.block_m * tile.block_n * tile.block_k / flops_per_us
-    rows = min(tile.block_m, problem.m), min(tile.block_n, problem.n)
-    feed = sum(
-        count * tile.block_k * item_bytes * _NARROW_LOAD_SLOWDOWN[load_bytes] / l2_bytes_per_us
-        for count, item_bytes, load_bytes in zip(rows, problem.item_bytes, problem.load_bytes, strict=True)
+    finish_us = (
+        ending.accesses * rates.epilogue_access_ns + ending.elements * rates.epilogue_element_ns
+    ) / 1e3
+    stored_bytes = (
+        ending.moved_bytes * (1 + ending.partial_sectors * rates.partial_sector_cost) + ending.reread_bytes
     )
-    pipelined = min(problem.load_bytes) >= ASYNC_COPY_BYTES
-    overlapped = pipelined and tile.stages > 2
-    # With three stages the two overlap, though they still share issue slots and shared memory's ports.
-    step = _STEP_US + ((multiply**4 + feed**4) ** 0.25 if overlapped else multiply + feed)
-    in_flight = max(tile.stages - 1, 1) if pipelined else 1
-    loop = steps * max(blocks * step, waves * rates.load_latency_us / in_flight)
+    store_us = stored_bytes / (rates.store_gb_per_s_per_multiprocessor * 1e3)
+    waits_us = rates.block_start_us + (1 + ending.round_trips) * rates.load_latency_us
+    alone_us = waits_us + grid.steps * step_us + finish_us * step.idle_factor + store_us
 
-    # A block's first loads and its epilogue hide behind its neighbours' loops, if it has neighbours.
-    epilogue_bytes = epilogue.read_bytes + epilogue.write_bytes
-    ends = waves * (rates.load_latency_us + rows[0] * rows[1] * epilogue_bytes / l2_bytes_per_us)
-    memory = dram_us(sum(problem.operand_bytes) + problem.product_elements * epilogue_bytes, target)
-    return rates.launch_us + max(loop + ends, memory + rates.load_latency_us)
+    core_us = (
+        grid.steps * (multiply_us**order + shared_us**order + issue_us**order) ** (1 / order) + finish_us
+    )
+    busy_us = overlapped(larger(core_us, grid.steps * feed_us + store_us), rates.dispatch_ns / 1e3, 2)
+
+    def wave_us(resident: float, blocks: float) -> float:
+        """One block takes `alone_us`, and many take what their busiest unit, or DRAM, needs for them all."""
+        return (alone_us**2 + (resident**2 - 1) * busy_us**2 + (blocks * block_dram_us) ** 2) ** 0.5
+
+    waves_us = grid.full_waves * wave_us(grid.resident, grid.wave_blocks)
+    waves_us += smaller(grid.tail_resident, 1) * wave_us(larger(grid.tail_resident, 1), grid.tail_blocks)
+    body_us = overlapped(waves_us, grid.tensor_peak_us / rates.sustained_share, _POWER_LIMIT_ORDER)
+    return rates.launch_us + body_us, (grid.full_waves * grid.resident + grid.tail_resident) * core_us
+
+
+def _issue_ns(work: Work, rates: Rates) -> float:
+    """All that the warps do in one step apart from multiplying."""
+    a, b, step = work.a, work.b, work.step
+    return (
+        step.warps * rates.warp_step_ns
+        + (a.vector_loads + b.vector_loads) * rates.vector_load_ns
+        + (a.narrow_loads + b.narrow_loads) * rates.narrow_load_ns
+        + step.fma_operands * rates.fma_operand_ns
+        + step.conflicting_operands * rates.bank_conflict_ns
+        + step.converted * rates.convert_ns
+        + step.restaged * rates.restage_ns
+        + step.transposed * rates.transpose_ns
+        + step.spills * rates.spill_ns
+    )
+
+
+def _dram(work: Work, rates: Rates) -> tuple[float, float]:
+    """Per block: the operand bytes that miss L2, and DRAM's time for those and the epilogue's.
+
+    A's band is read again by the next wave, and B by the next band. Each survives if what lies between fits.
+    """
+    a, b, grid = work.a, work.b, work.grid
+    wave_miss = 1 / (1 + (rates.l2_reach / grid.wave_set) ** 3)
+    band_miss = 1 / (1 + (rates.l2_reach / grid.band_set) ** 3)
+    drift = rates.drift_share * wave_miss
+    a_bytes = a.total_bytes * (1 + (grid.a_passes - 1) * wave_miss + (grid.a_readers - grid.a_passes) * drift)
+    b_bytes = b.total_bytes * (1 + (grid.b_passes - 1) * band_miss + (grid.b_readers - grid.b_passes) * drift)
+    missed_bytes = (a_bytes + b_bytes) / grid.blocks
+    partial_bytes = (a_bytes * a.partial_lines + b_bytes * b.partial_lines) / grid.blocks
+    moved_bytes = missed_bytes + partial_bytes * rates.dram_partial_line_cost + work.ending.moved_bytes
+    return missed_bytes, moved_bytes / (rates.dram_gb_per_s * 1e3 * rates.dram_share)

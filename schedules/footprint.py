@@ -4,36 +4,50 @@ They only prune. The compiled binary has the last word, since Triton's allocatio
 """
 
 import math
+from typing import NamedTuple
 
 from schedules.matmul import Matmul, Tile, instruction_for
-from schedules.target import Target
-from schedules.units import ASYNC_COPY_BYTES, ceil_div
+from schedules.target import Chip, Instruction, Target
+from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, VECTOR_BYTES, ceil_div, round_up
 
 _BOOKKEEPING_REGISTERS = 24
 """Indices, loop counters, masks and descriptors."""
+_REGISTER_GRANULE = 8
+_RESERVED_SHARED_BYTES = 1024
+"""What the driver keeps for itself in each block."""
+_MOST_RESIDENT_BLOCKS = 32
+_MOST_THREADS = 1024
 
 
-def _operand_tile_bytes(problem: Matmul, tile: Tile) -> tuple[int, int]:
-    a_item, b_item = problem.item_bytes
-    return tile.block_m * tile.block_k * a_item, tile.block_n * tile.block_k * b_item
+def restaged(problem: Matmul, instruction: Instruction) -> tuple[bool, bool]:
+    """Whether A and B go through registers and back, for an instruction that reads shared memory itself.
+
+    Only 16-bit operands can be transposed on their way from there to the tensor cores, and none converted.
+    An A that a prologue has computed is multiplied from registers.
+    """
+    if not instruction.asynchronous:
+        return False, False
+    dtype, (a_along_k, b_along_k) = problem.dtype, problem.along_k
+    transposes = ITEM_BYTES[dtype] == 2
+    a_computed, b_computed = problem.prologue.operations
+    return (
+        (problem.a_dtype != dtype and not a_computed) or not (a_along_k or transposes),
+        problem.b_dtype != dtype or b_computed > 0 or not (b_along_k or transposes),
+    )
 
 
 def pipeline_bytes(problem: Matmul, tile: Tile, target: Target) -> int:
     """Every stage of both operands."""
-    instruction = instruction_for(problem, tile, target)
+    return _pipeline_bytes(problem, tile, instruction_for(problem, tile, target))
+
+
+def _pipeline_bytes(problem: Matmul, tile: Tile, instruction: Instruction) -> int:
     stages = tile.stages if instruction.asynchronous else max(tile.stages - 1, 1)
-    total = 0
-    for size, load_bytes, item_bytes, along_k in zip(
-        _operand_tile_bytes(problem, tile),
-        problem.load_bytes,
-        problem.item_bytes,
-        problem.along_k,
-        strict=True,
-    ):
-        buffers = stages if load_bytes >= ASYNC_COPY_BYTES else 1
-        # Only 16-bit operands can be transposed on their way from shared memory to the tensor cores.
-        transposed = instruction.asynchronous and item_bytes != 2 and not along_k
-        total += size * (buffers + transposed)
+    total, sides, again = 0, (tile.block_m, tile.block_n), restaged(problem, instruction)
+    for operand in (0, 1):
+        buffers = stages if problem.load_bytes[operand] >= ASYNC_COPY_BYTES else 1
+        item_bytes = buffers * problem.item_bytes[operand] + again[operand] * ITEM_BYTES[problem.dtype]
+        total += sides[operand] * tile.block_k * item_bytes
     return total
 
 
@@ -49,13 +63,19 @@ def shared_bytes(problem: Matmul, tile: Tile, target: Target, slices: int = 1) -
 
 def loop_registers(problem: Matmul, tile: Tile, target: Target) -> int:
     """Per thread, in the K loop: accumulators, an address for each load, and operands in flight."""
-    threads = tile.warps * target.chip.warp_size
+    return _loop_registers(problem, tile, instruction_for(problem, tile, target), target.chip)
+
+
+def _loop_registers(problem: Matmul, tile: Tile, instruction: Instruction, chip: Chip) -> int:
+    threads, sides = tile.warps * chip.warp_size, (tile.block_m, tile.block_n)
     accumulators = ceil_div(tile.block_m * tile.block_n, threads)
     total = _BOOKKEEPING_REGISTERS + accumulators
-    for size, load_bytes in zip(_operand_tile_bytes(problem, tile), problem.load_bytes, strict=True):
-        loads = ceil_div(size, threads * load_bytes)
-        total += loads * (2 if load_bytes >= ASYNC_COPY_BYTES else 3)
-    if not instruction_for(problem, tile, target).asynchronous:
+    for operand, load_bytes in enumerate(problem.load_bytes):
+        loads = ceil_div(sides[operand] * tile.block_k * problem.item_bytes[operand], threads * load_bytes)
+        total += loads * (2 if load_bytes == VECTOR_BYTES else 3)
+    if problem.prologue.operations[0]:
+        total += (1 + problem.prologue.running) * ceil_div(tile.block_m * tile.block_k, threads)
+    if not instruction.asynchronous:
         # A square of accumulators needs a fragment of A and of B for each side, double-buffered.
         total += 4 * math.isqrt(accumulators)
     return total
@@ -69,15 +89,24 @@ def epilogue_registers(problem: Matmul, tile: Tile, target: Target, slices: int)
     return _BOOKKEEPING_REGISTERS + accumulators + math.ceil(accumulators / slices * per_element)
 
 
-def resident_blocks(problem: Matmul, tile: Tile, target: Target) -> int:
-    """How many blocks one multiprocessor runs at once."""
-    chip = target.chip
-    threads = tile.warps * chip.warp_size
-    return max(
-        1,
-        min(
-            chip.shared_bytes_per_multiprocessor // pipeline_bytes(problem, tile, target),
-            chip.registers_per_multiprocessor // (threads * loop_registers(problem, tile, target)),
-            chip.threads_per_multiprocessor // threads,
-        ),
+class Occupancy(NamedTuple):
+    resident: int
+    """How many blocks one multiprocessor runs at once: none, if the stages do not fit."""
+    spilled_registers: int
+    """Per thread, in the K loop."""
+
+
+def occupancy(problem: Matmul, tile: Tile, instruction: Instruction, chip: Chip) -> Occupancy:
+    threads, stage_bytes = tile.warps * chip.warp_size, _pipeline_bytes(problem, tile, instruction)
+    if stage_bytes > chip.shared_bytes_per_block or threads > _MOST_THREADS:
+        return Occupancy(0, 0)
+    needed = _loop_registers(problem, tile, instruction, chip)
+    held = min(needed, chip.registers_per_thread(tile.warps))
+    reserved_bytes = _RESERVED_SHARED_BYTES if chip.backend == "cuda" else 0
+    resident = min(
+        chip.shared_bytes_per_multiprocessor // (stage_bytes + reserved_bytes),
+        chip.registers_per_multiprocessor // (threads * round_up(held, _REGISTER_GRANULE)),
+        chip.threads_per_multiprocessor // threads,
+        _MOST_RESIDENT_BLOCKS,
     )
+    return Occupancy(max(resident, 1), needed - held)

@@ -47,9 +47,9 @@ def shared_bytes(problem: Matmul, schedule: RingSchedule) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def deduce(problem: Matmul, target: Target) -> RingSchedule:
+def candidates(problem: Matmul, target: Target) -> list[RingSchedule]:
     rings = [ring for shape in _SHAPES if (ring := _deepest_ring(problem, *shape, target))]
-    return min(rings, key=lambda ring: predict_us(problem, ring.tile, target))
+    return sorted(rings, key=lambda ring: predict_us(problem, ring.tile, target))
 
 
 def _deepest_ring(problem: Matmul, block_m: int, block_n: int, target: Target) -> RingSchedule | None:
@@ -62,7 +62,12 @@ def _deepest_ring(problem: Matmul, block_m: int, block_n: int, target: Target) -
     group_m = next_power_of_two(math.isqrt(chip.multiprocessors * block_n // block_m)) if many else 1
     rings = (
         RingSchedule(
-            replace(tile, stages=stages), "wgmma", group_m, slices, False, chip.multiprocessors, staging
+            replace(tile, stages=stages),
+            "wgmma",
+            group_m,
+            slices,
+            programs=chip.multiprocessors,
+            staging=staging,
         )
         for stages in range(clamp(steps, _FEWEST_STAGES, _MOST_STAGES), _FEWEST_STAGES - 1, -1)
         for staging in (slices, min(slices, 2))

@@ -1,10 +1,13 @@
 """A matmul as the planner sees it, and the schedule that it gets."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from schedules.target import Instruction, Target
 from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div
+
+SMALLEST_SIDE = 16
 
 
 class NothingFits(ValueError):
@@ -21,6 +24,18 @@ class Epilogue:
     """The largest element among the whole tiles that it loads or stores."""
     vector_elements: int = 8
     """The fewest elements that one of their loads or stores moves at once."""
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """The work on the operands before they are multiplied."""
+
+    operations: tuple[int, int] = (0, 0)
+    """For each element of A, and of B."""
+    running: int = 0
+    """How many statistics of A's rows the loop along K keeps."""
+    passes: tuple[int, ...] = ()
+    """Each loop that only computes statistics, as the bytes that it reads for a row."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,13 @@ class Matmul:
     """The widest loads of A and B, where more than the strides is known: offsets, padding, dynamic sizes."""
     ragged_k: bool = False
     """A mask along K would cut through those vectors."""
+    multiplied: str | None = None
+    """What both operands are converted to. By default the narrower float type of the two."""
+    prologue: Prologue = Prologue()
+    accumulators: int = 1
+    """`n`, and a tile's columns, count this many products of the same rows."""
+    group_n: int = 1
+    """The epilogue needs aligned runs of this many columns together."""
 
     def __post_init__(self) -> None:
         _require_positive(self, "m", "n", "k", "batch")
@@ -54,7 +76,19 @@ class Matmul:
                     raise ValueError(f"{name} must hold two strides, not {strides!r}")
                 object.__setattr__(self, name, tuple(strides))
 
+    @functools.cached_property
+    def dtype(self) -> str:
+        """What is multiplied. An operand of another type is converted on its way to the tensor cores."""
+        order = ("float16", "bfloat16", "float32")
+        given = (dtype for dtype in order if dtype in (self.a_dtype, self.b_dtype))
+        return self.multiplied or next(given, self.a_dtype)
+
     @property
+    def narrowest_n(self) -> int:
+        """The fewest columns that a tile, or a slice of one, can have."""
+        return self.accumulators * max(self.group_n, SMALLEST_SIDE)
+
+    @functools.cached_property
     def item_bytes(self) -> tuple[int, int]:
         return ITEM_BYTES[self.a_dtype], ITEM_BYTES[self.b_dtype]
 
@@ -62,13 +96,13 @@ class Matmul:
     def strides(self) -> tuple[tuple[int, int], tuple[int, int]]:
         return self.a_strides or (self.k, 1), self.b_strides or (self.n, 1)
 
-    @property
+    @functools.cached_property
     def along_k(self) -> tuple[bool, bool]:
         """Whether A and B are read along K, rather than along M and N."""
         (a_m, a_k), (b_k, b_n) = self.strides
         return a_k == 1 or a_m != 1, b_k == 1 or b_n != 1
 
-    @property
+    @functools.cached_property
     def load_bytes(self) -> tuple[int, int]:
         """The widest loads of A and B."""
         if self.vector_bytes:
@@ -84,13 +118,13 @@ class Matmul:
 
     @property
     def product_item_bytes(self) -> int:
-        return 4 if self.a_dtype == "int8" else ITEM_BYTES[self.a_dtype]
+        return 4 if self.dtype == "int8" else ITEM_BYTES[self.dtype]
 
     @property
     def product_elements(self) -> int:
         return self.batch * self.m * self.n
 
-    @property
+    @functools.cached_property
     def fused(self) -> Epilogue:
         item = self.product_item_bytes
         vector = math.gcd(self.n, VECTOR_BYTES // item)
@@ -142,9 +176,13 @@ class MatmulSchedule:
     """The epilogue runs on this many column slices of the tile in turn, to hold fewer registers."""
     peel_tail: bool = False
     """The last, partial step along K runs after the loop, which then needs no mask."""
+    accumulators: int = 1
+    """The tile's columns are shared out among this many."""
 
     def __str__(self) -> str:
         parts = [f"{self.instruction} {self.tile}"]
+        if self.accumulators > 1:
+            parts.append(f"{self.accumulators} accumulators")
         if self.epilogue_slices > 1:
             parts.append(f"epilogue in {self.epilogue_slices} slices")
         if self.peel_tail:
@@ -154,7 +192,7 @@ class MatmulSchedule:
 
 def instructions_for(problem: Matmul, target: Target) -> list[Instruction]:
     """The target's instructions for this problem's dtype, the fastest first."""
-    dtype = "tf32" if problem.tf32 and problem.a_dtype == "float32" else problem.a_dtype
+    dtype = "tf32" if problem.tf32 and problem.dtype == "float32" else problem.dtype
     found = [instruction for instruction in target.instructions if dtype in instruction.dtypes]
     if not found:
         raise NothingFits(f"{target.chip.name} has no matrix instruction for {dtype}")

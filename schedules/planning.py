@@ -1,55 +1,98 @@
-"""Decide which operands get an aligned copy, and whether a matmul is worth taking from the library."""
+"""Decide how a matmul runs: with aligned copies, with K split over blocks, or in the vendor's library."""
 
+import functools
 import itertools
+import math
 from dataclasses import dataclass, replace
 
-from schedules.cost import dram_us, predict_us, streaming_us
+from schedules.cost import Bound, dram_us, estimate, predict_us, streaming_us
 from schedules.fitting import deduce
-from schedules.matmul import Matmul
+from schedules.matmul import Epilogue, Matmul
 from schedules.target import Target
-from schedules.units import VECTOR_BYTES, round_up
+from schedules.units import VECTOR_BYTES, ceil_div, round_up
 
-_CLAIM_MARGIN = 0.95
+_FUSED_MARGIN, _BARE_MARGIN, _BARE_COMPUTE_MARGIN = 0.95, 0.9, 0.8
+"""The share of Inductor's predicted time that ours must stay under. With nothing fused, all of a predicted
+gain is the model's word against a tuned library, and where arithmetic is the limit that is worth least."""
+_UNFITTED_MARGIN = 0.9
+"""A further factor, for a GPU whose constants are borrowed."""
 
-_PADDING_MARGIN = 1.1
-"""Copies cost memory too, so they have to win by this factor."""
+_BUFFER_MARGIN = 1.1
+"""Copies and partial products cost memory too, so they have to win by this factor."""
+_MOST_SPLITS, _SHORTEST_PIECE = 64, 256
+PIECE_GRANULE = 128
+"""The pieces of a split K are multiples of this, which keeps their steps whole."""
 
 
 @dataclass(frozen=True)
 class Unfused:
-    """What Inductor would spend on the epilogue if the library computed the product."""
+    """What Inductor would spend around the product if the library computed it."""
 
-    launches: int = 0
+    launches: float = 0
     moved_bytes: float = 0
+
+    def us(self, target: Target) -> float:
+        return self.launches * streaming_us(0, target) + dram_us(self.moved_bytes, target)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One way to compute a product, with its predicted time, copies included."""
+    """One way to compute a product, with its predicted time, all its launches included."""
 
     predicted_us: float
     copies: tuple[bool, bool] = (False, False)
     """Whether A and B are first copied to aligned, zero-padded buffers."""
     padded: tuple[bool, bool, bool] = (False, False, False)
     """For the library, which has no masks: whether M, N and K themselves grow."""
+    splits: int = 1
+    """Into how many pieces K is cut. A second launch adds their products up, in a fixed order."""
+    bound: Bound = "compute"
 
 
-def plan_ours(problem: Matmul, target: Target) -> Plan:
+@functools.lru_cache(maxsize=4096)
+def plan_ours(problem: Matmul, target: Target, may_copy: bool = False, may_split: bool = False) -> Plan:
     """Edges are padded virtually, by masks. Only an operand that forces narrow loads is worth a copy."""
     plans = []
-    choices = [(False, True) if width < VECTOR_BYTES else (False,) for width in problem.load_bytes]
+    choices = [
+        (False, True) if may_copy and width < VECTOR_BYTES else (False,) for width in problem.load_bytes
+    ]
     for copy_a, copy_b in itertools.product(*choices):
         a_bytes, b_bytes = problem.load_bytes
         widths = VECTOR_BYTES if copy_a else a_bytes, VECTOR_BYTES if copy_b else b_bytes
-        aligned = replace(problem, vector_bytes=widths)
-        kernel_us = predict_us(aligned, deduce(aligned, target).tile, target)
-        plans.append(Plan(kernel_us + _copies_us(problem, (copy_a, copy_b), target), (copy_a, copy_b)))
+        aligned, copies_us = (
+            replace(problem, vector_bytes=widths),
+            _copies_us(problem, (copy_a, copy_b), target),
+        )
+        for splits in _splits(problem, target) if may_split else (1,):
+            piece = aligned if splits == 1 else _piece(aligned, splits)
+            kernel = estimate(piece, deduce(piece, target).tile, target)
+            us = copies_us + kernel.us + (splits > 1) * _second_stage_us(problem, splits, target)
+            plans.append(Plan(us, (copy_a, copy_b), splits=splits, bound=kernel.bound))
     return _best(plans)
 
 
+def _splits(problem: Matmul, target: Target) -> list[int]:
+    """No split, and those that give each multiprocessor one large, or one small, tile."""
+    tiles = (ceil_div(problem.m, side) * ceil_div(problem.n, side) for side in (128, 64))
+    most = min(_MOST_SPLITS, problem.k // _SHORTEST_PIECE)
+    return sorted({1, *(max(min(target.chip.multiprocessors // count, most), 1) for count in tiles)})
+
+
+def _piece(problem: Matmul, splits: int) -> Matmul:
+    partial = Epilogue(write_bytes=4, widest_bytes=4, vector_elements=math.gcd(problem.n, 4))
+    k = round_up(ceil_div(problem.k, splits), PIECE_GRANULE)
+    return replace(problem, k=k, batch=ceil_div(problem.k, k), epilogue=partial)
+
+
+def _second_stage_us(problem: Matmul, splits: int, target: Target) -> float:
+    element_bytes = 4 * splits + problem.fused.read_bytes + problem.fused.write_bytes
+    return streaming_us(problem.product_elements * element_bytes, target)
+
+
+@functools.lru_cache(maxsize=4096)
 def plan_library(problem: Matmul, unfused: Unfused, target: Target) -> Plan:
     """The library's fast kernels need whole vectors along every contiguous dimension, the product's too."""
-    epilogue_us = unfused.launches * target.rates.launch_us + dram_us(unfused.moved_bytes, target)
+    epilogue_us = unfused.us(target)
     as_is = Plan(predict_us(problem, None, target) + epilogue_us)
 
     vector = VECTOR_BYTES // problem.item_bytes[0]
@@ -72,13 +115,12 @@ def _copies_us(problem: Matmul, copies: tuple[bool, bool], target: Target) -> fl
 
 
 def _best(plans: list[Plan]) -> Plan:
-    return min(plans, key=lambda plan: plan.predicted_us * (_PADDING_MARGIN if any(plan.copies) else 1))
+    return min(plans, key=lambda x: x.predicted_us * (_BUFFER_MARGIN if any(x.copies) or x.splits > 1 else 1))
 
 
-def worth_taking(ours: Plan, library: Plan, target: Target) -> bool:
-    """Take what is predicted to win, and what is so small that the launch is most of its time.
-
-    The second kind cannot lose much on the device, and its launch costs the host less than the library's.
-    """
-    launch_bound = ours.predicted_us <= 2 * target.rates.launch_us
-    return launch_bound or ours.predicted_us <= _CLAIM_MARGIN * library.predicted_us
+def worth_taking(ours: Plan, inductors_us: float, fuses: bool, target: Target) -> bool:
+    """The less sure a prediction is, the more it has to promise. A launch that is saved is sure."""
+    if ours.bound == "launch":
+        return ours.predicted_us <= inductors_us
+    margin = _FUSED_MARGIN if fuses else _BARE_COMPUTE_MARGIN if ours.bound == "compute" else _BARE_MARGIN
+    return ours.predicted_us <= margin * (1 if target.fitted else _UNFITTED_MARGIN) * inductors_us

@@ -238,7 +238,7 @@ def predict_us(problem: Reduction, schedule: ReductionSchedule | None, target: T
     block_writes = rows_per_block * problem.columns * problem.write_bytes
     cached = min(blocks, 2 * chip.multiprocessors) * block_reads <= chip.l2_bytes // 2
     memory = dram_us(blocks * (block_reads * (1 if cached else reads) + block_writes), target)
-    block_us = (block_reads * reads + block_writes) / (rates.l2_gb_per_s_per_multiprocessor * 1e3)
+    block_us = (block_reads * reads + block_writes) / (rates.store_gb_per_s_per_multiprocessor * 1e3)
     return (
         rates.launch_us
         + rates.load_latency_us

@@ -1,9 +1,11 @@
 """What a GPU offers: its limits, its matrix instructions and its rates. The figures are in `targets/`."""
 
 import functools
+import re
 import tomllib
 from dataclasses import dataclass, replace
 from importlib import resources
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,91 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Rates:
-    dram_gb_per_s: float
-    l2_gb_per_s_per_multiprocessor: float
-    load_latency_us: float
+    """The cost model's constants. A time in `_ns` occupies a multiprocessor, and one in `_us` is a wait."""
+
     launch_us: float
-    """What one more kernel costs on the device, however little it does."""
+    """What one more kernel costs in a stream, however little it does."""
+
+    # Memory
+    dram_gb_per_s: float
+    dram_share: float
+    """The share of that peak which a kernel reaches."""
+    dram_partial_line_cost: float
+    """The extra time, as a share, of reading less than a cache line from each row at a time."""
+    load_latency_us: float
+    l2_latency_share: float
+    """How much of that is left when the load hits in L2."""
+    l2_gb_per_s_per_multiprocessor: float
+    l2_partial_line_cost: float
+    """What the unread bytes of a requested line cost, as a share of those that are read."""
+    l2_reach: float
+    """The working set, in L2 sizes, at which half of the repeated reads miss."""
+    drift_share: float
+    """The share of a wave's common reads that come too far apart to meet in an overfull L2."""
+    store_gb_per_s_per_multiprocessor: float
+    partial_sector_cost: float
+    """The extra time, as a share, of an epilogue whose rows start inside a sector."""
+    shared_gb_per_s_per_multiprocessor: float
+
+    # Arithmetic
+    sustained_share: float
+    """The share of their peak that the tensor cores keep up within the power limit, in anyone's kernel."""
+    warp_step_ns: float
+    """One warp's barrier and bookkeeping in one step along K."""
+    vector_load_ns: float
+    """One warp's load of 16 bytes a thread."""
+    narrow_load_ns: float
+    scalar_load_us: float
+    """What each load that passes through a thread's registers adds to a step's latency."""
+    fma_operand_ns: float
+    """One warp's read of an operand from shared memory, without tensor cores."""
+    bank_conflict_ns: float
+    """What that read costs more when B lies along K."""
+    convert_ns: float
+    """Converting one element of an operand."""
+    restage_ns: float
+    """Writing one element back to shared memory."""
+    transpose_ns: float
+    """What that costs more if the element is transposed too."""
+    spill_ns: float
+    """One spilled register of one warp, in one step."""
+    epilogue_access_ns: float
+    """One warp's load or store in the epilogue."""
+    epilogue_element_ns: float
+
+    # A block's life
+    dispatch_ns: float
+    block_start_us: float
+    step_us: float
+    """The wait at a step's barrier."""
+    stage_hold_share: float
+    """The share of a step's arithmetic that passes before its stage can be refilled."""
+    overlap_order: float
+    """The norm in which a step's units combine: 1 if they took turns, and infinite if they never met."""
+
+    # The vendor's library
+    library_start_us: float
+    library_tile_us: float
+    library_split_us: float
+    """Adding up the pieces of a split K."""
+    library_gb_per_s_per_multiprocessor: float
+    library_dram_share: float
+    """Of the bandwidth that `dram_share` gives."""
+    library_ramp_share: float
+    """Filling and draining its pipeline, in stores of one tile. Large tiles start slowly."""
+    library_tail_share: float
+    """How much of a last wave's idle time is lost. It has more shapes of tile than are modelled."""
+    library_fma_share: float
+    library_narrow_share: float
+    """Its speed on rows aligned to 4 or 8 bytes, as a share of that on aligned ones."""
+    library_scalar_share: float
+    """The same below 4 bytes."""
+
+    # Timing a kernel alone. Only fitting uses these: they are in no prediction.
+    timer_us: float
+    """What a pair of events around a single launch adds."""
+    flush_share: float
+    """The share of the lines that it brings into a flushed L2 that have to wait for a write-back."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +142,12 @@ class Target:
     instructions: tuple[Instruction, ...]
     """The fastest first."""
     rates: Rates
+    fitted: bool = False
+    """Whether the rates were fitted to timings of this model of GPU."""
+
+    def is_named_in(self, device_name: str) -> bool:
+        """A GeForce RTX 4090 names the rtx4090, and an RTX A1000 does not name the a100."""
+        return re.search(" ?".join(self.chip.name) + r"(?!\d)", device_name.lower()) is not None
 
 
 class UnsupportedChip(ValueError):
@@ -69,17 +157,23 @@ class UnsupportedChip(ValueError):
 @functools.cache
 def targets() -> dict[str, Target]:
     files = sorted((resources.files(__package__) / "targets").iterdir(), key=lambda file: file.name)
-    parsed = [_parse(file.read_text(encoding="utf-8")) for file in files]
-    return {target.chip.name: target for target in parsed}
+    parsed = [tomllib.loads(file.read_text(encoding="utf-8")) for file in files]
+    tables = {table["chip"]["name"]: table for table in parsed}
+    return {name: _target(table, _rates(table, tables)) for name, table in tables.items()}
 
 
-def _parse(text: str) -> Target:
-    table = tomllib.loads(text)
+def _rates(table: dict[str, Any], tables: dict[str, dict[str, Any]]) -> dict[str, float]:
+    """What was fitted comes before what is stated, and that before what is borrowed."""
+    borrowed = _rates(tables[table["borrows"]], tables) if "borrows" in table else {}
+    return borrowed | table["rates"] | table.get("fitted", {})
+
+
+def _target(table: dict[str, Any], rates: dict[str, float]) -> Target:
     instructions = []
     for row in table["instructions"]:
         lists = {key: tuple(value) for key, value in row.items() if isinstance(value, list)}
         instructions.append(Instruction(**row | lists))
-    return Target(Chip(**table["chip"]), tuple(instructions), Rates(**table["rates"]))
+    return Target(Chip(**table["chip"]), tuple(instructions), Rates(**rates), "fitted" in table)
 
 
 def target_named(name: str) -> Target:
@@ -98,9 +192,9 @@ def target_for(chip: Chip) -> Target:
 
     def distance(known: Target) -> tuple[int, bool]:
         generations = abs(int(known.chip.arch) - int(chip.arch)) if chip.backend == "cuda" else 0
-        return generations, known.chip.name not in chip.name.lower().replace(" ", "")
+        return generations, not known.is_named_in(chip.name)
 
     nearest = min((known for known in targets().values() if known.chip.backend == chip.backend), key=distance)
     scale = chip.multiprocessors / nearest.chip.multiprocessors
     instructions = tuple(replace(each, tflops=each.tflops * scale) for each in nearest.instructions)
-    return Target(chip, instructions, nearest.rates)
+    return Target(chip, instructions, nearest.rates, nearest.fitted and nearest.is_named_in(chip.name))

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from schedules import Matmul, Tile, footprint, predict_us
-from schedules.fitting import deduce, fit, shrink
+from schedules.fitting import candidates, deduce, fit, shrink
 from schedules.matmul import Epilogue, MatmulSchedule, NothingFits
 from schedules.target import UnsupportedChip, target_for, target_named, targets
 
@@ -24,19 +24,37 @@ def random_problems(count):
             rng.choice([0, 2, 24]), rng.choice([1, 2, 16]), rng.choice([2, 8]), rng.choice([1, 8])
         )
         strides = rng.choice([(k, 1), (1, m)]), rng.choice([(n, 1), (1, k)])
-        yield Matmul(m, n, k, dtype, dtype, *strides, rng.choice([1, 7]), rng.random() < 0.5, epilogue)
+        b_dtype = rng.choice([dtype, dtype, "int8", "float32"]) if dtype == "float16" else dtype
+        yield Matmul(m, n, k, dtype, b_dtype, *strides, rng.choice([1, 7]), rng.random() < 0.5, epilogue)
 
 
 @pytest.mark.parametrize("name", targets())
-def test_every_schedule_fits_its_target(name):
+def test_every_candidate_fits_its_target(name):
     target = target_named(name)
-    for problem in random_problems(200):
-        schedule = deduce(problem, target)
+    for problem, schedule in ((p, each) for p in random_problems(200) for each in candidates(p, target)):
         tile, slices = schedule.tile, schedule.epilogue_slices
         assert footprint.shared_bytes(problem, tile, target, slices) <= target.chip.shared_bytes_per_block
         limit = target.chip.registers_per_thread(tile.warps)
         assert footprint.loop_registers(problem, tile, target) <= limit
         assert footprint.epilogue_registers(problem, tile, target, slices) <= limit
+
+
+def test_candidates_are_distinct_ranked_and_repeatable():
+    for problem in random_problems(100):
+        found = candidates(problem, H100)
+        times = [predict_us(problem, schedule.tile, H100) for schedule in found]
+        assert times == sorted(times)
+        assert times[-1] < float("inf")
+        assert len({schedule.tile for schedule in found}) == len(found) <= 48
+        assert found == candidates.__wrapped__(problem, H100)
+        assert deduce(problem, H100) == found[0]
+
+
+@pytest.mark.parametrize("shape", [(2048, 2048, 2048), (16, 4096, 4096)])
+def test_candidates_differ_in_more_than_their_shape(shape):
+    tiles = [schedule.tile for schedule in candidates(linear(*shape), H100)]
+    for field in ("block_n", "block_k", "stages", "warps"):
+        assert len({getattr(tile, field) for tile in tiles}) > 1, field
 
 
 def test_a_large_problem_gets_the_largest_tile_and_an_order_for_l2():

@@ -1,0 +1,154 @@
+"""Time the kernels of one case under many schedules, for `benchmarks.fit`."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks import device
+from benchmarks.case import Case
+from benchmarks.timings import Choice, Problem, to_record
+from inductor_ext import pipeline
+from inductor_ext.families import FAMILIES, Schedule
+from inductor_ext.kernel import Kernel
+from inductor_ext.regions.op import Spec
+from inductor_ext.report.timing import time_interleaved
+from inductor_ext.runtime.launch import device_launch
+from inductor_ext.runtime.resources import read_resources
+from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, compile_source
+from inductor_ext.simulate.launch import simulate
+from schedules.copy import Copy
+from schedules.fitting import candidates
+from schedules.matmul import Matmul, MatmulSchedule
+from schedules.target import Target, target_for
+
+_BEST_SCHEDULES, _MOST_SCHEDULES, _REHEARSED_SCHEDULES = 4, 10, 2
+_ROUNDS = 5
+_TIMES_L2, _MOST_TENSOR_SETS = 4, 32
+_TOLERANCE = 0.01
+"""Schedules add in different orders, which moves a result by far less than this share of its norm."""
+
+Tensors = Sequence[torch.Tensor]
+Run = Callable[..., Any]
+
+
+@torch.no_grad()
+def calibrate(case: Case, rehearsal: bool) -> Iterator[dict]:
+    """A record for each schedule of each kernel that the backend launches, and for the library's product."""
+    most, rounds = (_REHEARSED_SCHEDULES, 1) if rehearsal else (_MOST_SCHEDULES, _ROUNDS)
+    for spec, tensors in _launches(case, rehearsal):
+        problem, runs = _kernels(spec, tensors[0].get_device(), most)
+        if isinstance(problem, Matmul):
+            _check(runs, tensors, len(spec.region.inputs))
+            bare = _bare(problem)
+            yield from _timed(bare, {None: torch.matmul}, _operands(bare, tensors[0].device), rounds)
+            # The fit compares the timings of equal problems.
+            if all(
+                getattr(bare, name) == getattr(problem, name)
+                for name in ("item_bytes", "load_bytes", "fused")
+            ):
+                problem = bare
+        yield from _timed(problem, runs, tensors, rounds)
+
+
+def _launches(case: Case, rehearsal: bool) -> list[tuple[Spec, Tensors]]:
+    """Each of our launches, with copies of its inputs and outputs as it left them."""
+    seen: list[tuple[Spec, Tensors]] = []
+    call = Kernel.__call__
+
+    def noted(kernel: Kernel, tensors: Tensors, sizes: tuple[int, ...]) -> None:
+        call(kernel, tensors, sizes)
+        seen.append((kernel.spec, copy.deepcopy(list(tensors))))
+
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with torch.device("cpu" if rehearsal else "cuda"):
+        fn, args = case.function(), case.inputs()
+    options: dict[str, Any] = {**case.options, "simulate": "h100"} if rehearsal else dict(case.options)
+    with mock.patch.object(Kernel, "__call__", noted):
+        torch.compile(fn, backend="inductor_ext", options=options, dynamic=False, fullgraph=True)(*args)
+    return seen
+
+
+def _kernels(spec: Spec, gpu: int, most: int) -> tuple[Problem, dict[Schedule, Run]]:
+    """A region's problem, and how to run it under each schedule whose binary the backend would accept.
+
+    This is the only function that builds and launches kernels without the backend's own choice.
+    """
+    family, target = FAMILIES[spec.region.kind], target_for(spec.chip)
+    variant = pipeline.traced_variant(spec)
+    sizes = variant.arguments(spec.hints)
+    problem = family.describe(variant.region, sizes, False)
+    schedules = [pipeline.build(spec, variant, spec.hints).schedule]
+    if isinstance(problem, Matmul):
+        schedules = list(dict.fromkeys([*schedules, *spread(problem, target)]))[:most]
+    sources = [pipeline.write(spec, variant, family, schedule)[0] for schedule in schedules]
+    with LANGUAGE_LOCK, ThreadPoolExecutor(os.cpu_count()) as pool:
+        resources = list(pool.map(lambda source: read_resources(compile_source(source, spec.chip)), sources))
+
+    def runner(source: Any) -> Run:
+        call = source.call(sizes)
+        if gpu < 0:
+            return lambda *tensors: simulate(source, call, tensors, len(spec.region.inputs))
+        launch = device_launch(source, spec.chip, gpu, call)
+        return lambda *tensors: launch(tensors, [tensor.data_ptr() for tensor in tensors])
+
+    return problem, {
+        schedule: runner(source)
+        for schedule, source, used in zip(schedules, sources, resources, strict=True)
+        if used.shared_bytes <= spec.chip.shared_bytes_per_block and not used.spill_bytes
+    }
+
+
+def spread(problem: Matmul, target: Target) -> list[MatmulSchedule]:
+    """The model's favourites, then its best for every other shape of tile, so that its misses show too."""
+    ranked = candidates(problem, target)
+    by_shape: dict[tuple[int, int], MatmulSchedule] = {}
+    for schedule in ranked:
+        by_shape.setdefault((schedule.tile.block_m, schedule.tile.block_n), schedule)
+    return list(dict.fromkeys([*ranked[:_BEST_SCHEDULES], *by_shape.values()]))
+
+
+def _check(runs: dict[Schedule, Run], tensors: Tensors, inputs: int) -> None:
+    """The time of a wrong kernel must not reach the fit."""
+    for schedule, run in runs.items():
+        outputs = copy.deepcopy(list(tensors[inputs:]))
+        run(*tensors[:inputs], *(output.zero_() for output in outputs))
+        for got, expected in zip(outputs, tensors[inputs:], strict=True):
+            if not (got.float() - expected.float()).norm() <= _TOLERANCE * expected.float().norm():
+                raise AssertionError(f"{schedule} disagrees with the schedule that the backend chose")
+
+
+def _bare(problem: Matmul) -> Matmul:
+    """The product that the library would be given: converted, unpadded, and with nothing fused."""
+    sizes = problem.m, problem.n, problem.k
+    return Matmul(*sizes, problem.dtype, problem.dtype, *problem.strides, problem.batch, problem.tf32)
+
+
+def _operands(problem: Matmul, where: torch.device) -> Tensors:
+    def operand(rows: int, columns: int, strides: tuple[int, int]) -> torch.Tensor:
+        shape, dtype = (problem.batch, rows, columns), getattr(torch, problem.dtype)
+        batched = torch.empty_strided(shape, (rows * columns, *strides), dtype=dtype, device=where).normal_()
+        return batched.squeeze(0)
+
+    a_strides, b_strides = problem.strides
+    return operand(problem.m, problem.k, a_strides), operand(problem.k, problem.n, b_strides)
+
+
+def _timed(problem: Problem, runs: dict[Any, Run], tensors: Tensors, rounds: int) -> Iterator[dict]:
+    """In a CUDA graph, so that the host does not set the pace, and on enough tensors to overflow L2."""
+    if not runs:
+        return
+    count = math.ceil(_TIMES_L2 * device.l2_bytes() / sum(tensor.nbytes for tensor in tensors))
+    sets = [tensors, *(copy.deepcopy(list(tensors)) for _ in range(min(count, _MOST_TENSOR_SETS) - 1))]
+    timings = time_interleaved({repr(each): run for each, run in runs.items()}, sets, True, rounds)
+    for schedule in runs:
+        timing = timings[repr(schedule)]
+        choice: Choice = None if isinstance(problem, Copy) else getattr(schedule, "tile", schedule)
+        details = {"schedule": str(schedule or "library"), "samples_us": timing.samples_us}
+        yield to_record(problem, choice, timing.median_us) | details

@@ -1,0 +1,124 @@
+"""Timings to fit the cost model to, from the calibration sweep or from published tables."""
+
+import collections
+import csv
+import dataclasses
+import gzip
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import records
+from schedules.copy import Copy
+from schedules.matmul import Epilogue, Matmul, Prologue, Tile
+from schedules.reduction import Reduction, ReductionSchedule
+from schedules.target import targets
+
+Problem = Matmul | Reduction | Copy
+Choice = Any
+"""A matmul's `Tile` or None for the library, a `ReductionSchedule`, None for a copy."""
+
+_PROBLEMS = {"matmul": Matmul, "reduction": Reduction, "copy": Copy}
+_CHOICES = {"matmul": Tile, "reduction": ReductionSchedule}
+_TABLES_SOURCE = "github.com/AlnisM/autoheuristic-datasets"
+_HELD_OUT_ONE_IN = 4
+
+
+@dataclass(frozen=True)
+class Timing:
+    problem: Problem
+    choice: Choice
+    us: float
+    alone: bool = False
+    """Timed as a single launch between events after L2 was flushed, rather than within a stream."""
+    source: str = ""
+
+
+def held_out(problem: Problem) -> bool:
+    """Decided by the sizes alone, so that no dtype or layout of a held-out shape is fitted to."""
+    sizes = (
+        (problem.m, problem.n, problem.k) if isinstance(problem, Matmul) else (problem.rows, problem.columns)
+    )
+    return zlib.crc32(repr(sizes).encode()) % _HELD_OUT_ONE_IN == 0
+
+
+def to_record(problem: Problem, choice: Choice, us: float) -> dict:
+    """The part of a line of the sweep's file that `read` needs, apart from where it was measured."""
+    [kind] = (name for name, cls in _PROBLEMS.items() if isinstance(problem, cls))
+    fields = dataclasses.asdict(choice) if choice else None
+    return {"kind": kind, "problem": dataclasses.asdict(problem), "choice": fields, "us": us}
+
+
+def read(paths: Iterable[Path]) -> dict[str, list[Timing]]:
+    """By target. A folder stands for the sweep's file in it."""
+    found = collections.defaultdict(list)
+    for path in paths:
+        file = path / records.CALIBRATION if path.is_dir() else path
+        if not file.is_file():
+            raise ValueError(f"there is no file {file}")
+        try:
+            for name, timing in _sweep(file) if file.suffix == ".jsonl" else _table(file):
+                found[name].append(timing)
+        except (KeyError, TypeError, ValueError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"cannot read {file}: {reason}") from error
+    return dict(found)
+
+
+def _target_name(device: str) -> str:
+    for name, target in targets().items():
+        if target.is_named_in(device):
+            return name
+    raise ValueError(f"{device} has no file in schedules/targets")
+
+
+def _sweep(file: Path) -> Iterator[tuple[str, Timing]]:
+    for line in records.read(file):
+        if not line["measured"]:
+            raise ValueError("it comes from a rehearsal, which measures nothing")
+        fields: dict[str, Any] = {
+            key: tuple(each) if isinstance(each, list) else each for key, each in line["problem"].items()
+        }
+        if fields.get("epilogue"):
+            fields["epilogue"] = Epilogue(**fields["epilogue"])
+        if prologue := fields.get("prologue"):
+            fields["prologue"] = Prologue(
+                tuple(prologue["operations"]), prologue["running"], tuple(prologue["passes"])
+            )
+        choice = _CHOICES[line["kind"]](**line["choice"]) if line["choice"] else None
+        device = line["environment"]["device"]
+        problem = _PROBLEMS[line["kind"]](**fields)
+        yield (
+            _target_name(device),
+            Timing(problem, choice, line["us"], source=f"the calibration sweep on {device}"),
+        )
+
+
+def _table(file: Path) -> Iterator[tuple[str, Timing]]:
+    with (gzip.open if file.suffix == ".gz" else open)(file, "rt", encoding="utf-8", newline="") as stream:
+        for row in csv.DictReader(stream):
+            us = float(row["ms"]) * 1e3
+            # A padded product's time includes copies that the table does not describe.
+            if row["impl"] == "padded" or not math.isfinite(us):
+                continue
+            m, n, k = _integers(row, "m", "n", "k")
+            problem = Matmul(
+                m,
+                n,
+                k,
+                row["a_dtype"],
+                row["b_dtype"],
+                _integers(row, "a_stride_m", "a_stride_k"),
+                _integers(row, "b_stride_k", "b_stride_n"),
+                tf32=row["tf32"] == "1",
+            )
+            columns = "block_m", "block_n", "block_k", "num_stages", "num_warps"
+            tile = Tile(*_integers(row, *columns)) if row["impl"] == "triton" else None
+            yield _target_name(row["gpu"]), Timing(problem, tile, us, True, _TABLES_SOURCE)
+
+
+def _integers(row: dict[str, str], *columns: str) -> Any:
+    return tuple(int(row[column]) for column in columns)

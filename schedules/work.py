@@ -1,0 +1,252 @@
+"""Count what a tiled matmul asks of the machine. `schedules.cost` turns the counts into time.
+
+No count depends on a fitted constant, so that fitting counts once and then only repeats the arithmetic.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from schedules import footprint
+from schedules.matmul import Matmul, NothingFits, Tile, instruction_for
+from schedules.target import Instruction, Target
+from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, VECTOR_BYTES, ceil_div
+
+_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_SCHEDULERS = 4
+"""Each has a quarter of a multiprocessor's tensor cores, and a warp runs on only one."""
+_PASS_BYTES_PER_WARP = 2048
+_BAND_ROWS = 8
+"""Blocks walk the product in bands of at least this many rows of tiles."""
+
+
+class Loads(NamedTuple):
+    """One operand: a block's loads in one step along K, and then the whole launch's."""
+
+    sector_bytes: float
+    line_bytes: float
+    vector_loads: float
+    """Instructions of whole warps, like `narrow_loads`."""
+    narrow_loads: float
+    scalar_loads: float
+    """Per thread: those that are too narrow for an asynchronous copy."""
+    partial_lines: float
+    """1 if a step reads less than a line of each row, and otherwise 0."""
+    total_bytes: float
+
+
+class Step(NamedTuple):
+    """One block's arithmetic in one step along K."""
+
+    peak_us: float
+    """At the instruction's peak rate."""
+    prologue_us: float
+    """At the peak rate of scalar arithmetic."""
+    shared_bytes: float
+    fma_operands: float
+    conflicting_operands: float
+    converted: float
+    restaged: float
+    transposed: float
+    spills: float
+    warps: float
+    idle_factor: float
+    """How much slower a block runs alone for having fewer warps than there are schedulers."""
+    in_flight: float
+    """How many steps ahead the loads run."""
+    serial: float
+    """1 if a step's loads wait for the last step's arithmetic, and otherwise 0."""
+
+
+class Ending(NamedTuple):
+    """One block's epilogue, and its passes over A before the loop."""
+
+    elements: float
+    accesses: float
+    moved_bytes: float
+    partial_sectors: float
+    """1 if rows start inside a sector, and otherwise 0."""
+    round_trips: float
+    reread_bytes: float
+
+
+class Grid(NamedTuple):
+    """How the blocks spread over the chip, and what they read again."""
+
+    blocks: float
+    steps: float
+    resident: float
+    full_waves: float
+    wave_blocks: float
+    tail_blocks: float
+    tail_resident: float
+    """On the busiest multiprocessor, in the last and partial wave."""
+    a_passes: float
+    """How many waves read each element of A."""
+    b_passes: float
+    a_readers: float
+    """How many blocks do."""
+    b_readers: float
+    wave_set: float
+    """The operands of one wave, in L2 sizes."""
+    band_set: float
+    """All that one band of rows touches, in L2 sizes."""
+    tensor_peak_us: float
+    """All the blocks' work on the tensor cores, at the chip's peak."""
+
+
+class Work(NamedTuple):
+    a: Loads
+    b: Loads
+    step: Step
+    ending: Ending
+    grid: Grid
+
+
+def count(problem: Matmul, tile: Tile, target: Target) -> Work | None:
+    """None if the tile cannot run."""
+    try:
+        instruction = instruction_for(problem, tile, target)
+    except NothingFits:
+        return None
+    resident, spilled = footprint.occupancy(problem, tile, instruction, target.chip)
+    if not resident:
+        return None
+    return Work(
+        _loads(problem, 0, problem.m, tile.block_m, tile, target.chip.warp_size),
+        _loads(problem, 1, problem.n, tile.block_n, tile, target.chip.warp_size),
+        _step(problem, tile, instruction, spilled, target),
+        _ending(problem, tile, target.chip.warp_size),
+        _grid(problem, tile, instruction, resident, target),
+    )
+
+
+def _loads(problem: Matmul, operand: int, extent: int, side: int, tile: Tile, warp_size: int) -> Loads:
+    item_bytes, k, block_k = problem.item_bytes[operand], problem.k, tile.block_k
+    # Masked lanes move nothing, so memory sees the average tile. It lies there as runs of bytes.
+    width, depth = extent / ceil_div(extent, side), k / ceil_div(k, block_k)
+    along_k = problem.along_k[operand]
+    runs, run, whole_run = (width, depth, block_k) if along_k else (depth, width, side)
+    pitch_bytes = problem.strides[operand][along_k == operand] * item_bytes
+    load_bytes, run_bytes = problem.load_bytes[operand], run * item_bytes
+    sector_bytes = line_bytes = runs * run_bytes
+    scattered = pitch_bytes > run_bytes
+    if scattered:
+        alignment = math.gcd(pitch_bytes, whole_run * item_bytes)
+        alignment = max(alignment, load_bytes)  # A padded copy has a longer pitch than the strides say.
+        sector_bytes += runs * max(_SECTOR_BYTES - alignment, 0)
+        line_bytes += runs * max(_LINE_BYTES - alignment, 0)
+
+    thread_bytes = side * block_k * item_bytes / (tile.warps * warp_size)
+    load_bytes = min(load_bytes, max(int(thread_bytes), item_bytes))
+    loads = thread_bytes / load_bytes
+    return Loads(
+        sector_bytes,
+        line_bytes,
+        loads * tile.warps * (load_bytes == VECTOR_BYTES),
+        loads * tile.warps * (load_bytes < VECTOR_BYTES),
+        loads * (load_bytes < ASYNC_COPY_BYTES),
+        scattered and whole_run * item_bytes < _LINE_BYTES,
+        problem.batch * extent * k * item_bytes,
+    )
+
+
+@functools.cache
+def _warp_grid(block_m: int, block_n: int, warps: int) -> tuple[int, int]:
+    """How many warps lie along M and along N. Triton keeps each one's share near square."""
+    along_m = along_n = 1
+    while along_m * along_n < warps:
+        if block_m // along_m >= max(block_n // along_n, 32):
+            along_m *= 2
+        else:
+            along_n *= 2
+    return along_m, along_n
+
+
+def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, target: Target) -> Step:
+    block_m, block_n, block_k, warps = tile.block_m, tile.block_n, tile.block_k, tile.warps
+    (a_item, b_item), dtype = problem.item_bytes, problem.dtype
+    fma, (a_along_k, b_along_k) = instruction.name == "fma", problem.along_k
+    a_elements, b_elements = block_m * block_k, block_n * block_k
+    shared_bytes = a_elements * a_item + b_elements * b_item
+    a_reads = b_reads = 1
+    fma_operands = 0.0
+    if instruction.asynchronous:
+        # Each slab of rows reads all of B, and groups of warps that share a slab each read its A.
+        slabs = block_m // instruction.shape[0]
+        a_copies = max(warps // instruction.warps // slabs, 1)
+        shared_bytes += (a_elements * a_copies + b_elements * slabs) * ITEM_BYTES[dtype]
+    elif fma:
+        fma_operands = warps * block_k * math.sqrt(block_m * block_n / (warps * target.chip.warp_size))
+    else:
+        b_reads, a_reads = _warp_grid(block_m, block_n, warps)
+        shared_bytes += a_elements * a_item * a_reads + b_elements * b_item * b_reads
+
+    a_restaged, b_restaged = footprint.restaged(problem, instruction)
+    restaged = a_elements * a_restaged + b_elements * b_restaged
+    serial = tile.stages == 1 or min(problem.load_bytes) < ASYNC_COPY_BYTES or restaged > 0
+    # A 16-bit element is unpacked before its first operation, and packed again after its last.
+    a_operations, b_operations = (count and count + 2 for count in problem.prologue.operations)
+    operations = a_elements * a_reads * a_operations + b_elements * b_reads * b_operations
+    return Step(
+        2 * a_elements * block_n * target.chip.multiprocessors / (instruction.tflops * 1e6),
+        2 * operations * target.chip.multiprocessors / (target.instructions[-1].tflops * 1e6),
+        shared_bytes,
+        2 * fma_operands,
+        fma_operands * b_along_k,
+        a_elements * a_reads * (problem.a_dtype != dtype) + b_elements * b_reads * (problem.b_dtype != dtype),
+        restaged,
+        a_elements * (a_restaged and not a_along_k) + b_elements * (b_restaged and not b_along_k),
+        spilled * warps,
+        warps,
+        max(_SCHEDULERS / warps, 1),
+        1 if serial else tile.stages - 1,
+        serial,
+    )
+
+
+def _ending(problem: Matmul, tile: Tile, warp_size: int) -> Ending:
+    epilogue, elements = problem.fused, tile.block_m * tile.block_n
+    element_bytes = epilogue.read_bytes + epilogue.write_bytes
+    access_bytes = min(epilogue.widest_bytes * epilogue.vector_elements, VECTOR_BYTES)
+    passes = [row_bytes * min(tile.block_m, problem.m) for row_bytes in problem.prologue.passes]
+    return Ending(
+        elements,
+        elements * element_bytes / (access_bytes * warp_size),
+        problem.product_elements * element_bytes / tile.blocks(problem),
+        problem.n * epilogue.widest_bytes % _SECTOR_BYTES > 0,
+        (epilogue.read_bytes > 0) + sum(ceil_div(each, _PASS_BYTES_PER_WARP * tile.warps) for each in passes),
+        sum(passes),
+    )
+
+
+def _grid(problem: Matmul, tile: Tile, instruction: Instruction, resident: int, target: Target) -> Grid:
+    chip, epilogue, (a_item, b_item) = target.chip, problem.fused, problem.item_bytes
+    m, n, k = problem.m, problem.n, problem.k
+    rows, columns, steps = ceil_div(m, tile.block_m), ceil_div(n, tile.block_n), ceil_div(k, tile.block_k)
+    blocks, wave = problem.batch * rows * columns, resident * chip.multiprocessors
+    full_waves, tail = divmod(blocks, wave)
+
+    together = min(wave, rows * columns)
+    wave_rows = min(rows, max(_BAND_ROWS, together / columns))
+    wave_columns = together / wave_rows
+    band, b_bytes = m * wave_rows / rows, n * k * b_item
+    wave_bytes = (band * k * a_item + b_bytes * wave_columns / columns) * min(wave, blocks) / together
+    band_bytes = band * (k * a_item + n * (epilogue.read_bytes + epilogue.write_bytes)) + b_bytes
+    flops = 2 * blocks * steps * tile.block_m * tile.block_n * tile.block_k
+    return Grid(
+        blocks,
+        steps,
+        resident,
+        full_waves,
+        wave,
+        tail,
+        ceil_div(tail, chip.multiprocessors),
+        columns / wave_columns,
+        rows / wave_rows,
+        columns,
+        rows,
+        wave_bytes / chip.l2_bytes,
+        band_bytes / chip.l2_bytes,
+        (instruction.name != "fma") * flops / (instruction.tflops * 1e6),
+    )

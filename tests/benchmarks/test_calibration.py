@@ -1,0 +1,59 @@
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks import calibration, records, timings
+from benchmarks.cases import reductions
+from benchmarks.cases.calibration import REHEARSED
+from benchmarks.rehearsal import stand_in_cuda
+from schedules import Matmul
+from schedules.fitting import candidates, deduce
+from schedules.target import target_named
+
+H100 = target_named("h100")
+
+
+def test_the_spread_has_the_models_choice_and_every_shape_of_tile():
+    problem = Matmul(2048, 2048, 2048)
+    spread, everything = calibration.spread(problem, H100), candidates(problem, H100)
+    assert spread[0] == deduce(problem, H100)
+    shapes = [{(each.tile.block_m, each.tile.block_n) for each in some} for some in (spread, everything)]
+    assert shapes[0] == shapes[1]
+    assert len(spread) < len(everything)
+
+
+def test_a_case_yields_what_the_fit_reads(tmp_path):
+    with stand_in_cuda():
+        for record in calibration.calibrate(REHEARSED[0], rehearsal=True):
+            context = {"measured": True, "environment": {"device": "h100"}}
+            records.append(tmp_path / records.CALIBRATION, record | context)
+    library, *ours = timings.read([tmp_path])["h100"]
+    assert library.choice is None
+    assert len({timing.choice for timing in ours}) == 2
+    assert {timing.problem for timing in ours} == {library.problem}
+
+
+def test_a_reduction_is_timed_under_its_own_schedule():
+    case = replace(reductions.reduction(reductions.softmax, 4, 64), options={"claim": "all"})
+    with stand_in_cuda():
+        [record] = calibration.calibrate(case, rehearsal=True)
+    assert (record["kind"], record["problem"]["columns"], record["choice"]["streamed"]) == (
+        "reduction",
+        64,
+        False,
+    )
+
+
+def test_a_wrong_kernel_is_not_timed():
+    def kernels(*arguments):
+        problem, runs = real(*arguments)
+        return problem, dict.fromkeys(runs, lambda *tensors: torch.nn.init.ones_(tensors[-1]))
+
+    real = calibration._kernels
+    with (
+        mock.patch.object(calibration, "_kernels", kernels),
+        pytest.raises(AssertionError, match="disagrees"),
+    ):
+        list(calibration.calibrate(REHEARSED[0], rehearsal=True))
