@@ -1,0 +1,137 @@
+"""Run a generated program on the stand-in device, which needs no C++ compiler, beside eager and float64."""
+
+import traceback
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from inductor_ext.errors import BuildWarning
+from tests.support import stand_in
+
+_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: str | None
+    ours: int = 0
+    """How many of the launches were our kernels."""
+    launches: int = 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    backend: Outcome
+    inductor: Outcome | None
+    """Stock Inductor's, where the backend was at fault or a comparison was asked for."""
+
+    @property
+    def shared(self):
+        return bool(self.backend.fault and self.inductor.fault)
+
+    @property
+    def mismatch(self):
+        return bool(self.backend.fault and not self.inductor.fault)
+
+
+def judge(source, compare=False):
+    backend = stand_in.call(_outcome, source, "inductor_ext")
+    inductor = stand_in.call(_outcome, source, "inductor") if backend.fault or compare else None
+    return Verdict(backend, inductor)
+
+
+def as_script(source):
+    """A program that judges itself when it is saved and run with the checkout on `PYTHONPATH`."""
+    return (
+        f'{source}\n\nif __name__ == "__main__":\n'
+        "    from pathlib import Path\n\n    from tests.fuzz.judge import judge\n\n"
+        "    print(judge(Path(__file__).read_text(), compare=True))\n"
+    )
+
+
+def _outcome(source, backend):
+    scope, wide = _load(source), _load(source)
+    wide.update(dict.fromkeys(_FLOATS, torch.float64))
+    options = {"claim": scope["CLAIM"]} if backend == "inductor_ext" else None
+    compiled = torch.compile(scope["program"], backend=backend, options=options, dynamic=scope["DYNAMIC"])
+    eps = max(torch.finfo(dtype).eps for dtype in _precisions(source))
+    fault = None
+    with stand_in.recording() as recorded, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", BuildWarning)
+        for n in scope["SIZES"]:
+            try:
+                eager, exact = _call(scope["program"], scope, n), _call(wide["program"], wide, n)
+            except (RuntimeError, IndexError, ValueError):
+                continue  # The program was written for its first size, and need not hold for another.
+            try:
+                fault = _first_fault(_call(compiled, scope, n), eager, exact, eps)
+            except Exception as error:
+                fault = "".join(traceback.format_exception_only(error)).strip()[:600]
+            if fault:
+                fault = f"n={n}: {fault}"
+                break
+    return Outcome(fault, sum(each.kind == "ours" for each in recorded.launches), len(recorded.launches))
+
+
+def _load(source):
+    scope = {}  # Given a `__name__`, Dynamo would try to import that module.
+    exec(source, scope)
+    return scope
+
+
+def _precisions(source):
+    body = source[source.index("def inputs") :]
+    return [torch.float32, *(dtype for name, dtype in _FLOATS.items() if name in body)]
+
+
+def _call(program, scope, n):
+    """Everything that a call shows: its outputs, its inputs afterwards, and their gradients."""
+    torch.manual_seed(0)
+    inputs = scope["inputs"](n)
+    leaves = {f"x{i}": x.requires_grad_() for i, x in enumerate(inputs) if _learns(x, scope)}
+    outputs = program(*inputs)
+    seen = {f"output {i}": each for i, each in enumerate(outputs)}
+    seen |= {f"input x{i}": each for i, each in enumerate(inputs)}
+    if ends := [each for each in outputs if each.requires_grad]:
+        seeds = [torch.randint(-4, 5, each.shape).to(each) / 4 for each in ends]
+        gradients = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
+        seen |= {f"gradient of {name}": each for name, each in zip(leaves, gradients, strict=True)}
+    return {name: each.detach() for name, each in seen.items()}
+
+
+def _learns(x, scope):
+    return scope["GRADIENTS"] and x.is_floating_point()
+
+
+def _first_fault(got, eager, exact, eps):
+    for name, theirs in eager.items():
+        ours = got[name]
+        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            return f"{name} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
+        if fault := _value_fault(ours, theirs, exact[name], eps):
+            return f"{name} {fault}"
+    for name, theirs in eager.items():
+        ours = got[name]
+        if name.startswith("output") and _strides(ours) != _strides(theirs):
+            return f"{name} has strides {ours.stride()}, not {theirs.stride()}"
+    return None
+
+
+def _strides(x):
+    return [stride for stride, extent in zip(x.stride(), x.shape, strict=True) if extent > 1 and x.numel()]
+
+
+def _value_fault(ours, theirs, truth, eps):
+    """Looser than the project's bound, since the error of a few elements is a matter of luck."""
+    if not ours.is_floating_point():
+        return None if torch.equal(ours, theirs) else f"differs in {int((ours != theirs).sum())} elements"
+    finite = theirs.isfinite() & truth.isfinite()
+    error, eagers = ((each.double() - truth)[finite].norm().item() for each in (ours, theirs))
+    size = truth[finite].norm().item() + int(finite.sum()) ** 0.5
+    if not error <= 3 * eagers + max(2 * eps, 2e-5) * size:
+        return f"has an error of {error:.3g}, against eager's {eagers:.3g}, in a norm of {size:.3g}"
+    if (ours.isfinite() & ~theirs.isfinite() & ~truth.isfinite()).any():
+        return "is finite where eager's is not"
+    return None
