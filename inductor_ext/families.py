@@ -1,6 +1,6 @@
 """The kinds of kernel, each with the functions that schedule and build it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,33 +26,48 @@ Schedule = MatmulSchedule | ReductionSchedule | CopySchedule
 class Family:
     describe: Callable[[Region, tuple[int, ...], bool], Any]
     """The region as a problem for `schedules`, at some sizes, which may be rounded up."""
-    deduce: Callable[[Any, Target], Schedule]
+    candidates: Callable[[Any, Target], Sequence[Schedule]]
+    """The best first."""
     shrink: Callable[[Any, Any, Target, fitting.Resource], Schedule | None]
-    predict_us: Callable[[Any, Any, Target], float]
+    estimate: Callable[[Any, Any, Target], cost.Estimate]
     build: Callable[[Region, Any, bool], Program]
+
+
+def _streaming(us: float, target: Target) -> cost.Estimate:
+    return cost.Estimate(us, "launch" if us <= 2 * target.rates.launch_us else "memory")
 
 
 FAMILIES = {
     "matmul": Family(
         describe_matmul,
-        fitting.deduce,
+        fitting.candidates,
         fitting.shrink,
-        lambda problem, schedule, target: cost.predict_us(problem, schedule.tile, target),
+        lambda problem, schedule, target: cost.estimate(problem, schedule.tile, target),
         build_matmul,
     ),
     "reduction": Family(
-        describe_reduction, reduction.deduce, reduction.shrink, reduction.predict_us, build_reduction
+        describe_reduction,
+        lambda problem, target: [reduction.deduce(problem, target)],
+        reduction.shrink,
+        lambda problem, schedule, target: _streaming(reduction.predict_us(problem, schedule, target), target),
+        build_reduction,
     ),
     "copy": Family(
         describe_copy,
-        lambda problem, target: copy.deduce(problem),
+        lambda problem, target: [copy.deduce(problem)],
         lambda problem, schedule, target, resource: None,
-        lambda problem, schedule, target: cost.streaming_us(problem.moved_bytes, target),
+        lambda problem, schedule, target: _streaming(cost.streaming_us(problem.moved_bytes, target), target),
         build_copy,
     ),
 }
-_HOPPER = replace(FAMILIES["matmul"], deduce=hopper.deduce, shrink=hopper.shrink, build=build_hopper_matmul)
-_NESTED = replace(FAMILIES["reduction"], deduce=reduction.one_row_a_block, build=build_nested_reduction)
+_HOPPER = replace(
+    FAMILIES["matmul"], candidates=hopper.candidates, shrink=hopper.shrink, build=build_hopper_matmul
+)
+_NESTED = replace(
+    FAMILIES["reduction"],
+    candidates=lambda problem, target: [reduction.one_row_a_block(problem, target)],
+    build=build_nested_reduction,
+)
 
 
 def family_of(region: Region, sizes: tuple[int, ...], target: Target, gluon: bool) -> Family:

@@ -6,6 +6,7 @@ Region ─▶ Schedule ─▶ Program ─▶ Source ─▶ binary ─▶ resourc
 """
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,9 +23,12 @@ from inductor_ext.regions.op import Spec
 from inductor_ext.regions.specialise import Variant, specialise
 from inductor_ext.runtime.resources import Resources, read_resources
 from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, TRITON_GUARDS_SHARED_MEMORY, compile_source
+from schedules.cost import Estimate
 from schedules.target import Chip, target_for
 
 log = logging.getLogger(__name__)
+
+_RUNNERS_UP = 3
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,9 @@ class Built:
     barriers: tuple[int, int]
     """How many block barriers and fences were inserted, and how many kept."""
     resources: Resources
-    predicted_us: float
+    estimate: Estimate
+    runners_up: tuple[tuple[Schedule, float], ...]
+    """The next best schedules, with their predicted microseconds."""
 
 
 def write(spec: Spec, variant: Variant, family: Family, schedule: Schedule) -> tuple[Source, tuple[int, int]]:
@@ -66,7 +72,13 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
     target, arguments = target_for(spec.chip), variant.arguments(sizes)
     family = family_of(variant.region, arguments, target, spec.options.gluon)
     problem = family.describe(variant.region, arguments, True)
-    schedule = family.deduce(problem, target)
+    ranked = family.candidates(problem, target)
+    as_timed = (
+        spec.rank
+        and variant == traced_variant(spec)
+        and problem == family.describe(variant.region, variant.arguments(spec.hints), True)
+    )
+    schedule = ranked[spec.rank if as_timed else 0]
     while True:
         source, barriers = write(spec, variant, family, schedule)
         used = _resources(source, spec.chip)
@@ -89,7 +101,17 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
         if smaller is None:
             break  # Spilling is slow, but it runs.
         schedule = smaller
-    return Built(schedule, source, barriers, used, family.predict_us(problem, schedule, target))
+    if used.refills_a_stage_in_use:
+        raise BuildError("Triton pipelined it so that a load overwrites a tile that a wgmma is still reading")
+    others = [(x, family.estimate(problem, x, target).us) for x in ranked[: _RUNNERS_UP + 1] if x != schedule]
+    return Built(
+        schedule,
+        source,
+        barriers,
+        used,
+        family.estimate(problem, schedule, target),
+        tuple(others[:_RUNNERS_UP]),
+    )
 
 
 def build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
@@ -102,10 +124,19 @@ def traced_variant(spec: Spec) -> Variant:
     return specialise(spec.region, spec.hints)
 
 
-def build_all(specs: Iterable[Spec], threads: int) -> dict[Spec, BaseException]:
+def build_all(specs: Iterable[Spec], threads: int) -> dict[Spec, Exception]:
     """Build each distinct region as it was traced, in parallel. Returns the errors of those that failed."""
-    with LANGUAGE_LOCK, ThreadPoolExecutor(threads) as pool:
-        builds = {
-            spec: pool.submit(_build, spec, traced_variant(spec), spec.hints) for spec in dict.fromkeys(specs)
-        }
-    return {spec: error for spec, future in builds.items() if (error := future.exception())}
+
+    def failure(spec: Spec) -> Exception | None:
+        try:
+            _build(spec, traced_variant(spec), spec.hints)
+        except Exception as error:
+            return error
+        return None
+
+    distinct = list(dict.fromkeys(specs))
+    with LANGUAGE_LOCK:
+        with ThreadPoolExecutor(threads) as pool:
+            suspects = list(itertools.compress(distinct, pool.map(failure, distinct)))
+        # In some releases of Python `ast.parse` fails at random beside other threads, and Triton calls it.
+        return {spec: error for spec in suspects if (error := failure(spec))}

@@ -62,7 +62,7 @@ def deducing():
     """Replaces the planner's choice, as if its estimate had been wrong."""
 
     def use(tile):
-        FAMILIES["matmul"] = replace(real, deduce=lambda problem, target: MatmulSchedule(tile, "wgmma"))
+        FAMILIES["matmul"] = replace(real, candidates=lambda problem, target: [MatmulSchedule(tile, "wgmma")])
 
     real = FAMILIES["matmul"]
     pipeline._resources.cache_clear()

@@ -16,4 +16,5 @@ def header(region: Region, schedule: object) -> list[str]:
 
 def _describe(tensor: Tensor) -> str:
     shape, strides = (", ".join(map(spell, sizes)) for sizes in (tensor.shape, tensor.strides))
-    return f"{tensor.dtype}[{shape}], strides [{strides}]" + (", 16-byte aligned" if tensor.aligned else "")
+    notes = ", 16-byte aligned" * tensor.aligned + ", written in place" * tensor.in_place
+    return f"{tensor.dtype}[{shape}], strides [{strides}]{notes}"

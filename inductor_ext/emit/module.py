@@ -21,9 +21,11 @@ def emit(name: str, program: Program, region: Region, schedule: object) -> Sourc
     else:
         libdevice = "from triton.language.extra import libdevice\n" * ("libdevice." in code)
         code = f"import triton\nimport triton.language as tl\n{libdevice}{code}"
-    promises = [tensor.aligned for tensor in region.tensors] + [False] * len(arguments)
+    promises = [(tensor.aligned, tensor.in_place) for tensor in region.tensors] + [(False, False)] * len(
+        arguments
+    )
     parameters = tuple(
-        Parameter(value.name, _signature(value.type), promise, value.type.shape)
+        Parameter(value.name, _signature(value.type), *promise, value.type.shape)
         for value, promise in zip(arguments, promises, strict=False)
     )
     return Source(

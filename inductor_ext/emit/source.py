@@ -18,6 +18,8 @@ class Parameter:
     """As in Triton's signatures: `*fp16`, `i32`. For a descriptor, the type of its elements."""
     aligned: bool = False
     """The promise to the compiler that this pointer is a multiple of 16."""
+    in_place: bool = False
+    """An output of which only some elements are written."""
     block: tuple[int, ...] = ()
     """For a descriptor, the shape of one copy."""
 

@@ -208,6 +208,18 @@ class Writer:
         rows, columns = op.results[0].type.shape
         return f"{self.name(op.operands[0])}.reshape({rows}, 2, {columns}).permute(0, 2, 1).split()"
 
+    def swap(self, op: Op) -> Iterator[str]:
+        (rows, columns), name = op.results[0].type.shape, self.targets(op)
+        pairs = f"{rows}, {columns // (2 * op.attribute)}, 2, {op.attribute}"
+        tile = self.name(op.operands[0])
+        yield f"{name}_low, {name}_high = {tile}.reshape({pairs}).permute(0, 1, 3, 2).split()"
+        yield f"{name} = tl.join({name}_high, {name}_low).permute(0, 1, 3, 2).reshape({rows}, {columns})"
+
+    def when(self, op: Op) -> Iterator[str]:
+        assert op.body is not None
+        yield f"if {self.name(op.operands[0])}:"
+        yield from indented(self.block(op.body))
+
     def dot(self, op: Op) -> str:
         options = {
             "float32": f', input_precision="{"tf32" if op.attribute else "ieee"}"',

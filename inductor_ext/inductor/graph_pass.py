@@ -1,12 +1,9 @@
 """The pass that Inductor runs on every forward and backward graph."""
 
 import functools
-import hashlib
 import logging
-import os
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +11,16 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
-import inductor_ext.inductor.lowering
-import schedules
+import inductor_ext.inductor.lowering  # noqa: F401  (registers the lowering)
 from inductor_ext import pipeline
 from inductor_ext.errors import BuildError, BuildWarning, Unsupported
+from inductor_ext.inductor.autotune import Stopwatch, stopwatch_for
+from inductor_ext.inductor.settings import compile_threads, source_digest
 from inductor_ext.options import Options
 from inductor_ext.regions import op
 from inductor_ext.regions.claims import Declined, TargetOf, claim_regions
-from inductor_ext.regions.matmul import allows_tf32
 from inductor_ext.regions.nodes import source_line
+from inductor_ext.regions.products import allows_tf32
 from inductor_ext.regions.region import Region
 from inductor_ext.regions.workspace import Workspace
 from inductor_ext.runtime.devices import chip_of
@@ -31,17 +29,20 @@ from schedules.target import Target, UnsupportedChip, target_for, target_named
 log = logging.getLogger(__name__)
 
 
-def take_regions(graph: Graph, target_of: TargetOf, options: Options) -> list[Declined]:
+def take_regions(
+    graph: Graph, target_of: TargetOf, options: Options, referee: Stopwatch | None = None
+) -> list[Declined]:
     """Replace regions by launches and build their kernels. If one does not build, start over without it."""
     failed: dict[Region, str] = {}
     while True:
-        workspace = Workspace(graph, options, config.emulate_precision_casts, failed)
+        workspace = Workspace(graph, options, config.emulate_precision_casts, failed, referee)
         declined = claim_regions(workspace, target_of)
-        launches = {
-            op.loads(node.args[0]): node for node in graph.find_nodes(op="call_function", target=op.LAUNCH)
-        }
-        errors = pipeline.build_all(launches, threads=config.compile_threads or os.cpu_count() or 1)
+        nodes = graph.find_nodes(op="call_function", target=op.LAUNCH)
+        launches = {op.loads(node.args[0]): node for node in nodes}
+        errors = pipeline.build_all(launches, compile_threads())
         if not errors:
+            for node in nodes if referee else ():
+                node.update_arg(0, op.dumps(referee.fastest(op.loads(node.args[0]))[0]))  # type: ignore[union-attr]
             return declined
         for spec, error in errors.items():
             failed[spec.region] = f"{spec.name} failed to build: {error}"
@@ -65,15 +66,6 @@ def device_target(device: torch.device, options: Options) -> Target:
     )
 
 
-@functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for package in (Path(inductor_ext.__file__).parent, Path(schedules.__file__).parent):
-        for file in sorted([*package.rglob("*.py"), *package.rglob("*.toml")]):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()
-
-
 class RegionPass(CustomGraphPass):
     def __init__(
         self, options: Options, earlier: Sequence[Callable[[Graph], Any]], targets: Sequence[Target]
@@ -84,13 +76,12 @@ class RegionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self._earlier:
             each(graph)
-        for declined in take_regions(
-            graph, functools.partial(device_target, options=self._options), self._options
-        ):
+        target_of = functools.partial(device_target, options=self._options)
+        for declined in take_regions(graph, target_of, self._options, stopwatch_for(graph)):
             log.info("left %s to Inductor: %s (%s)", declined.op, declined.reason, declined.source_line)
 
     def uuid(self) -> str | None:
         """Inductor's caches key on this. None turns them off, as a user's pass without a uuid would."""
         theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
         chips = [target.chip for target in self._targets]
-        return repr((_source_digest(), self._options, chips, allows_tf32(), theirs)) if all(theirs) else None
+        return repr((source_digest(), self._options, chips, allows_tf32(), theirs)) if all(theirs) else None

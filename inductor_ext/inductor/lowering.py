@@ -55,6 +55,7 @@ def _lower(spec: str, inputs: list[Any], sizes: list[Any]) -> list[Any]:
         results = (evaluate(expr, values) for expr in exprs)
         return [sympy.Integer(each) if isinstance(each, int) else each.node.expr for each in results]
 
+    inputs, destinations = inputs[: len(region.inputs)], iter(inputs[len(region.inputs) :])
     # The addresses were computed from these strides, so Inductor must not pad or reorder them.
     inputs = [
         ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(given), in_graph(tensor.strides))
@@ -62,8 +63,11 @@ def _lower(spec: str, inputs: list[Any], sizes: list[Any]) -> list[Any]:
     ]
     device = inputs[0].get_device()
     # Inductor would launch a kernel to fill an empty tensor of no dimensions, so that gets one.
+    # The `copy_` that follows a write in place finds that its source is its destination, and does nothing.
     outputs = [
-        lowering.empty_strided(
+        next(destinations)
+        if tensor.in_place
+        else lowering.empty_strided(
             in_graph(tensor.shape or (ONE,)),
             in_graph(tensor.strides or (ONE,)),
             dtype=getattr(torch, tensor.dtype),

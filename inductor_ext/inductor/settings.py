@@ -2,11 +2,16 @@
 
 import dataclasses
 import difflib
+import functools
+import hashlib
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch._inductor import config, list_mode_options
 
+import schedules
 from inductor_ext.options import Options
 
 
@@ -36,3 +41,17 @@ def users_passes(patches: Mapping[str, Any]) -> list[Any]:
     """What the user has put on the hook that our pass needs."""
     passes = setting(patches, "post_grad_custom_pre_pass") or []
     return list(passes) if isinstance(passes, list | tuple) else [passes]
+
+
+def compile_threads() -> int:
+    return config.compile_threads or os.cpu_count() or 1
+
+
+@functools.cache
+def source_digest() -> str:
+    """For the keys of caches, so that no result of another release of this package is found."""
+    digest = hashlib.sha256()
+    for package in (Path(__file__).parents[1], Path(schedules.__file__).parent):
+        for file in sorted([*package.rglob("*.py"), *package.rglob("*.toml")]):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -28,6 +28,7 @@ from inductor_ext.inductor.settings import split_settings, users_passes
 from inductor_ext.regions import op
 from inductor_ext.regions.claims import Declined
 from inductor_ext.regions.nodes import source_line
+from inductor_ext.regions.workspace import INDUCTORS_US
 from schedules.target import Target
 
 _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
@@ -35,8 +36,8 @@ _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 
 @dataclass
 class Trace:
-    launches: list[tuple[op.Spec, str]] = field(default_factory=list)
-    """Each with the user's source line."""
+    launches: list[tuple[op.Spec, str, float | None]] = field(default_factory=list)
+    """Each with the user's source line, and Inductor's predicted time for the same work."""
     declined: list[Declined] = field(default_factory=list)
 
 
@@ -60,7 +61,9 @@ def trace(
                 users_pass(each.graph)
             found.declined += take_regions(each.graph, lambda device: target, ours)
             nodes = (node for node in each.graph.nodes if node.target is op.LAUNCH)
-            found.launches += ((op.loads(node.args[0]), source_line(node)) for node in nodes)
+            found.launches += (
+                (op.loads(node.args[0]), source_line(node), node.meta[INDUCTORS_US]) for node in nodes
+            )
             each.recompile()
 
         def run(*arguments: Any) -> Any:

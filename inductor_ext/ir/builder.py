@@ -196,6 +196,9 @@ class Builder:
 
     # Control
 
+    def when(self, condition: Value, body: Callable[[], Sequence[Value]]) -> None:
+        self.append(Op("when", (condition,), (), None, self.nested((), body)))
+
     def loop(
         self,
         name: str,

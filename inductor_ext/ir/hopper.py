@@ -11,15 +11,15 @@ tile's epilogue.
 import math
 from collections.abc import Callable, Sequence
 
-from sympy import Expr, Symbol
+from sympy import Expr
 
 from inductor_ext.ir import explicit
 from inductor_ext.ir.explicit import SLOT, Partition, Ring
-from inductor_ext.ir.matmul import Tiling
 from inductor_ext.ir.program import Barrier, Bound, MmaLayout, Program, Type, Value
 from inductor_ext.ir.tiles import Frame, Tiles
+from inductor_ext.ir.tiling import Point, Tiling
 from inductor_ext.regions.index import Remainder, ceiling, symbol
-from inductor_ext.regions.region import BATCH, Dot, K, Load, M, N, Region
+from inductor_ext.regions.region import BATCH, K, Load, M, N, Reduce, Region, Swap
 from inductor_ext.regions.tma import Descriptor, describe_access
 from schedules.hopper import PRODUCER_REGISTERS, RingSchedule
 from schedules.units import ITEM_BYTES
@@ -29,7 +29,9 @@ _MMA_DEPTH_BYTES = 32
 
 def operand_descriptors(region: Region) -> tuple[Descriptor, Descriptor] | None:
     """None unless the region is one product whose operands TMA can load and wgmma can read."""
-    [dot] = (value for value in region.values if isinstance(value, Dot))
+    if len(region.dots) > 1 or any(isinstance(value, Reduce | Swap) for value in region.values):
+        return None
+    [dot] = region.dots.values()
     a, b = (region.values[arg] for arg in dot.args)
     if not (isinstance(a, Load) and isinstance(b, Load)) or (a.dtype == "float32" and not dot.tf32):
         return None
@@ -50,7 +52,7 @@ class _HopperBuilder(Tiling):
     def __init__(self, frame: Frame, schedule: RingSchedule) -> None:
         super().__init__(frame, schedule)
         builder, region, tile = self.builder, frame.region, self.tile
-        self.width = tile.block_n // schedule.epilogue_slices
+        [(self.product, self.dot)] = region.dots.items()
         self.tiles, self.steps = (
             symbol(builder.argument(name, Type(builder.index_dtype)).name) for name in ("tiles", "steps")
         )
@@ -62,7 +64,7 @@ class _HopperBuilder(Tiling):
             for name, descriptor in zip("ab", operands, strict=True)
         ]
         self.staged = {
-            store: self._declare(f"y{store.output}", descriptor, self.width, schedule.staging)
+            store: self._declare(f"y{store.output}", descriptor, self.slice_width, schedule.staging)
             for store in region.stores
             if (descriptor := describe_access(region, store, (M, N)))
         }
@@ -86,22 +88,23 @@ class _HopperBuilder(Tiling):
             self.blocks,
             self.tile.warps,
             self.tile.stages,
-            layout=MmaLayout(self.width, self.depth),
+            layout=MmaLayout(self.slice_width, self.depth),
             most_programs=self.schedule.programs,
             counts=(self.blocks, ceiling(self.extents[K], self.tile.block_k)),
             descriptors=tuple(self.descriptors.values()),
         )
 
-    def _each_tile(self, body: Callable[[dict[Symbol, Expr], Ring], Ring]) -> None:
+    def _each_tile(self, body: Callable[[Point, Ring], Ring]) -> None:
         builder = self.builder
         first, ring = builder.program_id(), Ring.start(builder, self.tile.stages)
 
         def turn(done: Expr, *position: Value) -> Sequence[Value]:
-            return body(self.corner(builder.let("tile", first + done)), ring.at(*position)).values
+            rows, tile_n = self.position(builder.let("tile", first + done))
+            return body(rows | {N: tile_n * self.width}, ring.at(*position)).values
 
         builder.loop("done", self.tiles - first, self.schedule.programs, ring.values, turn)
 
-    def _start(self, descriptor: Value, at: dict[Symbol, Expr]) -> list[Value]:
+    def _start(self, descriptor: Value, at: Point) -> list[Value]:
         names = ((f"first_{axis}", at[axis]) for axis in self.descriptors[descriptor].axes)
         return [self.builder.cast(self.builder.index(name, start), "int32", name) for name, start in names]
 
@@ -110,7 +113,7 @@ class _HopperBuilder(Tiling):
         descriptors, buffers = zip(*self.operands, strict=True)
         stage_bytes = sum(math.prod(each.type.shape) * ITEM_BYTES[each.type.dtype] for each in descriptors)
 
-        def load_tile(corner: dict[Symbol, Expr], ring: Ring) -> Ring:
+        def load_tile(corner: Point, ring: Ring) -> Ring:
             def load(step: Expr, *position: Value) -> Sequence[Value]:
                 here = ring.at(*position)
                 # A fresh mbarrier counts as having completed the phase before its first.
@@ -128,7 +131,7 @@ class _HopperBuilder(Tiling):
         return []
 
     def _consume(self) -> Sequence[Value]:
-        def compute_tile(corner: dict[Symbol, Expr], ring: Ring) -> Ring:
+        def compute_tile(corner: Point, ring: Ring) -> Ring:
             product, ring = self._multiply(ring)
             self._epilogue(corner, product)
             return ring
@@ -144,7 +147,7 @@ class _HopperBuilder(Tiling):
         transposed = tuple(
             self.descriptors[each].axes[-1] != axis for each, axis in zip(descriptors, (K, N), strict=True)
         )
-        type = Type(self._dot()[1].dtype, (tile.block_m, tile.block_n))
+        type = Type(self.dot.dtype, (tile.block_m, tile.block_n))
 
         def release(total: Value, at: Ring, pending: int, *condition: Value) -> Value:
             total, empty = explicit.barrier(builder, Barrier("mma_wait", pending), total, self.empty)
@@ -165,18 +168,14 @@ class _HopperBuilder(Tiling):
         ring = ring.at(*position)
         return release(total, ring, 0), ring
 
-    def _dot(self) -> tuple[int, Dot]:
-        [found] = ((i, value) for i, value in enumerate(self.frame.region.values) if isinstance(value, Dot))
-        return found
-
-    def _epilogue(self, corner: dict[Symbol, Expr], product: Value) -> None:
+    def _epilogue(self, corner: Point, product: Value) -> None:
         """A slice waits only for the store that last used its slot, so stores overlap the next tile."""
         builder, staging = self.builder, {store: buffer for store, (_, buffer) in self.staged.items()}
         others = Barrier("store_wait", self.schedule.staging * len(staging) - 1)
         for number, piece in enumerate(self.slices(product)):
-            at = corner | {N: corner[N] + number * self.width}
-            known = {self._dot()[0]: builder.emit("product", piece.type, "relayout", piece)}
-            tiles = Tiles(self.frame, self.coordinates(at, self.width), self.reach, known)
+            at = corner | {N: corner[N] + number * self.slice_width}
+            known = {self.product: builder.emit("product", piece.type, "relayout", piece)}
+            tiles = Tiles(self.frame, self.coordinates(at, self.slice_width), self.reach, known)
             slot = builder.constant("slot", SLOT, str(number % self.schedule.staging))
             for store in self.frame.region.stores:
                 if store not in staging:

@@ -15,9 +15,11 @@
 | `reduce` | tiles | dimension | them merged along it by the body, which takes two sets of scalars |
 | `assert` | condition | message | |
 | `halves` | tile | | its left and its right columns |
+| `swap` | tile | distance | at each column, the element of `column ^ distance` |
 | `dot` | a, b, accumulator | whether TF32 | `accumulator + a @ b` |
 | `load` | pointer, [mask] | | the elements, zero where masked |
 | `store` | pointer, value, [mask] | | |
+| `when` | condition | | |
 | `loop` | stop, initial values | step, stages | what the body yielded last |
 
 Expressions call the operands `_0`, `_1` and so on. A loop's body receives its counter, which starts

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sympy import Expr, Integer, Symbol
 
+from inductor_ext.ir import statistics
 from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.program import Bound, Shape, Type, Value
 from inductor_ext.regions.index import ZERO, Mask, Space, known_divisor, symbol
@@ -17,9 +18,11 @@ from inductor_ext.regions.region import (
     Inside,
     Load,
     Position,
+    Reduce,
     Region,
     Store,
     Subscript,
+    Swap,
 )
 from schedules.units import round_up
 
@@ -77,8 +80,8 @@ class Tiles:
     ) -> None:
         """Coordinates stay below `reach`, which decides the masks. None is needed on the `unmasked` axis.
 
-        A vector along the columns is loaded at `shape`, if one is given. Each thread then reads the
-        elements that it needs from the cache, instead of getting them from others through shared memory.
+        `shape` is the tile's. In a reduction, a vector along the columns is loaded at that shape, so that
+        each thread reads its elements from the cache instead of getting them through shared memory.
         """
         self._frame, self._builder = frame, frame.builder
         self._coordinates, self._space, self._unmasked = coordinates, Space(reach), unmasked
@@ -96,7 +99,7 @@ class Tiles:
         builder = self._builder
         match value := self._frame.region.values[position]:
             case Load():
-                return self.load(value, f"x{value.input}", self._shape if value.address.has(COLUMN) else ())
+                return self._load(value, f"x{value.input}", self._shape if value.address.has(COLUMN) else ())
             case Constant(dtype, literal):
                 return builder.constant("c", Type(dtype), literal)
             case Position(dtype, index):
@@ -109,7 +112,23 @@ class Tiles:
                 return builder.apply(op, *map(self.value, args))
             case Subscript():
                 return self._checked(value)
+            case Swap(dtype, (source,), distance):
+                return builder.emit(
+                    "swapped", Type(dtype, self._shape), "swap", self.value(source), attribute=distance
+                )
+            case Reduce() if value.width:
+                return self._reduced_in_groups(value)
         raise AssertionError(f"the kernel's builder has to supply {value}")
+
+    def _reduced_in_groups(self, reduce: Reduce) -> Value:
+        """Every lane of a group gets the group's result."""
+        builder, (rows, columns) = self._builder, self._shape
+        elements, valid = [self.value(arg) for arg in reduce.args], self.mask("valid", reduce.mask)
+        state = statistics.padded(builder, reduce.combiner, elements, valid, self._shape)
+        groups = rows, columns // reduce.width, reduce.width
+        state = replace(state, fields=tuple(builder.reshape(field, groups) for field in state.fields))
+        [result] = statistics.reduce(builder, [state], 2)
+        return builder.reshape(builder.broadcast(result.fields[reduce.field], groups), self._shape)
 
     def _at(self, expr: Expr) -> Expr:
         named = {
@@ -142,7 +161,15 @@ class Tiles:
                 bounds.append(Bound(self._at(condition.index), condition.extent))
         return self._builder.inside(name, list(dict.fromkeys(bounds)))
 
-    def load(self, load: Load, name: str, shape: Shape = ()) -> Value:
+    def operand(self, position: int, name: str, shape: Shape) -> Value:
+        """A load that fills a whole tile, even along an axis of one element."""
+        load = self._frame.region.values[position]
+        assert isinstance(load, Load)
+        if position not in self._values:
+            self._values[position] = self._load(load, name, shape)
+        return self._builder.broadcast(self._values[position], shape)
+
+    def _load(self, load: Load, name: str, shape: Shape = ()) -> Value:
         pointer = self._builder.offset(f"{name}_ptr", self._frame.inputs[load.input], self._at(load.address))
         return self._builder.load(name, pointer, self.mask(f"{name}_mask", load.mask), shape)
 

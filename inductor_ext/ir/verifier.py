@@ -83,7 +83,7 @@ def _moves(buffer: Value, slot: Value, tile: Value) -> bool:
 
 
 _TAKE_PHASES = ("flip", "advance", "barrier", "loop")
-_SEE_OUTSIDE = ("loop", "specialize", "partition")
+_SEE_OUTSIDE = ("loop", "when", "specialize", "partition")
 
 _RULES: dict[str, Callable[[Op], bool]] = {
     "program_id": lambda op: not op.results[0].type.shape,
@@ -103,6 +103,8 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "load": lambda op: _access(op.operands[0], op.results[0], op.operands[1:]),
     "store": lambda op: _access(op.operands[0], op.operands[1], op.operands[2:]),
     "loop": _loop,
+    "swap": lambda op: op.operands[0].type.shape[1] >= 2 * op.attribute,
+    "when": lambda op: op.operands[0].type == Type("bool"),
     "squeeze": lambda op: op.operands[0].type.shape == (*op.results[0].type.shape, 1),
     "barrier": _barrier,
     "allocate": lambda op: op.results[0].type.storage == "shared",

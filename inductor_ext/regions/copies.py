@@ -37,5 +37,5 @@ def padded_copy(
     mask = tuple(map(Within, (ROW, COLUMN)[order], (height, width)))
     translator = Translator(space, sizes, ())
     element = translator.load(operand, index, mask, fusion.views_behind(anchor, operand)[1])
-    translator.store(result, element, index, space.edges((ROW, COLUMN)))
+    translator.store(result, element, space.edges((ROW, COLUMN)), index)
     return translator.candidate("copy")

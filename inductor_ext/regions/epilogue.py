@@ -1,63 +1,201 @@
-"""Grow a matmul's epilogue: the consumers that read the product at their tile's own index."""
+"""Grow a matmul's epilogue: the consumers that a tile of the product is enough to compute.
+
+A consumer is *placed* once it is known which of its elements a point (m, n) stands for. It may read its
+sources at other columns than n, as a rotary embedding does, but never at other rows.
+"""
 
 import heapq
-from dataclasses import dataclass
+import operator
+from collections.abc import Sequence
 
+from sympy import Expr
 from torch.fx import Node
 
-from inductor_ext.regions.fusion import (
-    MOST_NODES,
-    Fusion,
-    cheapest_cut,
-    is_elementwise,
+from inductor_ext.regions.fusion import MOST_NODES, Fusion, cheapest_cut, is_elementwise
+from inductor_ext.regions.index import (
+    ONE,
+    ZERO,
+    Index,
+    Space,
+    Within,
+    contiguous_strides,
+    expand,
+    known_nonnegative,
+    product,
+    symbol,
 )
-from inductor_ext.regions.index import Index, Space
-from inductor_ext.regions.nodes import tensor_inputs
+from inductor_ext.regions.nodes import fake, op_name, tensor_inputs
+from inductor_ext.regions.reductions import is_reduction, operand_of, reduced_dims
+from inductor_ext.regions.region import BATCH, M, N
+from inductor_ext.regions.scatter import scatter_of
 from inductor_ext.regions.sizes import Sizes
-from inductor_ext.regions.views import Placement, operand_view
+from inductor_ext.regions.views import Placement, operand_view, view_source
+from schedules.units import next_power_of_two
+
+REPEAT = symbol("repeat")
+"""Which copy of an element, in an output that repeats it."""
+
+WIDEST_GROUP = 128
+"""Columns that work together have to fit in one tile."""
+_MOST_REPEATS = 16
 
 
-@dataclass(frozen=True)
 class Epilogue:
-    members: dict[Node, Placement]
-    """In graph order, the anchor first. Each has the element that one point of the space computes."""
-    before: Node | None
-    """The first outside reader of a member. The region has to run before it."""
+    def __init__(
+        self, anchors: Sequence[Node], index: Index, space: Space, sizes: Sizes, fusion: Fusion, plain: bool
+    ) -> None:
+        """The anchors are products of one shape, in graph order. A `plain` epilogue is only elementwise."""
+        self._anchors, self._index, self._sizes, self._fusion = anchors, index, sizes, fusion
+        self.space, self._plain = Space(space.extents), plain
+        self.members: dict[Node, Placement] = {}
+        """In graph order. It lacks any anchor that cannot run with the first."""
+        self.follows: dict[Node, list[Node]] = {}
+        """The sources that a member reads at their own places."""
+        self.groups: dict[Node, int] = {}
+        """For each reduction, how many columns it spans."""
+        self.before: Node | None = None
+        """The first outside reader of a member. The region has to run before it."""
+        self._grow()
+        self.grown = list(self.members)
+        """The members before a tail was given back to Inductor."""
+        fixed = [node for node in self.members if not fusion.computable(node)]
+        kept = cheapest_cut(list(self.members), fixed)
+        self.members = {node: placement for node, placement in self.members.items() if node in kept}
+
+    @property
+    def is_plain(self) -> bool:
+        return all(
+            node in self._anchors or self.follows.get(node) == self._sources(node) for node in self.members
+        )
+
+    def _sources(self, node: Node) -> list[Node]:
+        return [source for source in tensor_inputs(node) if source in self.members]
+
+    def _grow(self) -> None:
+        """Take consumers in graph order.
+
+        Once one is refused, later ones may only read what exists before it. That keeps the graph acyclic,
+        and stops a region from following a residual stream into later layers.
+        """
+        first, fusion = self._anchors[0], self._fusion
+        pending, seen = list(self._anchors), set(self._anchors)
+        while pending:
+            node = heapq.heappop(pending)
+            room = len(self.members) < MOST_NODES or node.target is operator.getitem
+            placement = self._place(node) if room and fusion.together(first, node) else None
+            sides = (source for source in tensor_inputs(node) if source not in self.members)
+            before = self.before
+            if placement and (
+                not before or all(fusion.available(first, x, before, self.members) for x in sides)
+            ):
+                self.members[node] = placement
+                for user in node.users.keys() - seen:
+                    seen.add(user)
+                    heapq.heappush(pending, user)
+            elif before is None:
+                self.before = node
+
+    def _place(self, node: Node) -> Placement | None:
+        sources = self._sources(node)
+        if node in self._anchors:
+            return None if sources else (self._index, ())
+        if any(op_name(source) == "index_put" for source in sources):
+            return None
+        repeated = any(i.has(REPEAT) for source in sources for i in self.members[source][0])
+        if repeated and not (view_source(node) or op_name(node) == "clone"):
+            return None
+        if self._fusion.computable(node) and is_elementwise(node):
+            return self._elementwise(node, sources)
+        if self._plain:
+            return None
+        if is_reduction(node):
+            return self._reduced(node)
+        if node.target is operator.getitem and sources[0] in self.groups:
+            return self.members[sources[0]]
+        if op_name(node) == "cat" and self._fusion.computable(node):
+            return self._afresh(node, {source: self.members[source] for source in sources})
+        scatter = scatter_of(node, self._sizes)
+        return self.members[scatter.values] if scatter and sources == [scatter.values] else None
+
+    def _elementwise(self, node: Node, sources: list[Node]) -> Placement | None:
+        forward = {}
+        for source in sources:
+            index, mask = self.members[source]
+            if placed := operand_view(node, source, self._sizes).forward(self.space, index):
+                forward[source] = placed[0], tuple(dict.fromkeys(mask + placed[1]))
+        if len(set(forward.values())) == 1 and (len(forward) == len(sources) or not self._plain):
+            self.follows[node] = list(forward)
+            return next(iter(forward.values()))
+        if self._plain:
+            return None
+        if forward:
+            return self._afresh(node, forward)
+        return self._repeated(node, sources[0]) if op_name(node) == "expand" else None
+
+    def _afresh(self, node: Node, sources: dict[Node, Placement]) -> Placement | None:
+        """Where sources disagree, or are joined: keep their rows, and count this node's own columns off."""
+        source, (index, mask) = next(iter(sources.items()))
+        shape = self._sizes.shape(node)
+        columns = [dim for dim, i in enumerate(index) if not i.has(M, BATCH)]
+        rows = [dim for dim in range(len(index)) if dim not in columns]
+        joins_rows = op_name(node) == "cat" and any(shape[d] != self._sizes.shape(source)[d] for d in rows)
+        extents = [shape[dim] for dim in columns]
+        start = min(_first_column(placement) for placement in sources.values())
+        if not columns or joins_rows or any(index[dim].has(N) for dim in rows):
+            return None
+        if not known_nonnegative(self.space.extents[N] - start - product(extents)):
+            return None
+        digits = dict(zip(columns, self.space.delinearize(N - start, extents), strict=True))
+        mask = (*(each for each in mask if not each.index.has(N)), Within(N - start, product(extents)))
+        return tuple(digits.get(dim, i) for dim, i in enumerate(index)), self.space.unproved(mask)
+
+    def _repeated(self, node: Node, source: Node) -> Placement | None:
+        """One dimension is expanded, as for grouped keys and values. The tile is stored several times."""
+        (index, mask), shape = self.members[source], self._sizes.shape(node)
+        narrow = self._sizes.shape(source)
+        grown = [dim for dim, extent in enumerate(narrow) if extent != shape[dim]]
+        if len(narrow) != len(shape) or len(grown) != 1 or any(i.has(REPEAT) for i in index):
+            return None
+        count = shape[grown[0]]
+        if (
+            not count.is_Integer
+            or count > _MOST_REPEATS
+            or self.space.extents.setdefault(REPEAT, count) != count
+        ):
+            return None
+        return tuple(REPEAT if dim in grown else i for dim, i in enumerate(index)), mask
+
+    def _reduced(self, node: Node) -> Placement | None:
+        """A reduction over aligned runs of columns, such as a head. A run's first lane stores it."""
+        (index, mask), dims = self.members[operand_of(node)], reduced_dims(node)
+        extents = [self._sizes.shape(operand_of(node))[dim] for dim in dims]
+        count, whole = product(extents), self.space.extents[N]
+        if not count.is_Integer or not 1 < count <= WIDEST_GROUP:
+            return None
+        width = next_power_of_two(int(count))
+        lane = self.space.divmod(N, count)[1]
+        position = self.space.linearize([index[dim] for dim in dims], contiguous_strides(extents))
+        whole_groups = all(self._same_across(i, count) for dim, i in enumerate(index) if dim not in dims)
+        masks_groups = all(
+            (each.index - N).is_Integer and (each.index - N) % count == each.extent % count == 0
+            for each in mask
+            if each.index.has(N)
+        )
+        if position != lane or not (whole_groups and masks_groups) or (width != count and count != whole):
+            return None
+        self.groups[node] = width
+        results = fake(node)
+        keeps_dims = (results[0] if isinstance(results, tuple | list) else results).ndim == len(index)
+        reduced = (ZERO if dim in dims else i for dim, i in enumerate(index) if keeps_dims or dim not in dims)
+        return tuple(reduced), (*mask, Within(lane, ONE))
+
+    def _same_across(self, expr: Expr, count: Expr) -> bool:
+        """Whether an index is the same for all columns of an aligned run."""
+        lane = symbol("lane")
+        space = Space(self.space.extents | {lane: count})
+        return not space.simplify(expr.xreplace({N: count * N + lane})).has(lane)
 
 
-def grow(anchor: Node, index: Index, space: Space, sizes: Sizes, fusion: Fusion) -> Epilogue:
-    """Take consumers in graph order.
-
-    Once one is refused, later ones may only read what exists before it. That keeps the graph acyclic,
-    and stops a region from following a residual stream into later layers.
-    """
-    members: dict[Node, Placement] = {anchor: (index, ())}
-    before = None
-    pending, seen = sorted(anchor.users), set(anchor.users)
-    while pending:
-        node = heapq.heappop(pending)
-        joins = len(members) < MOST_NODES and fusion.computable(node) and fusion.together(anchor, node)
-        placement = _place(node, members, space, sizes) if joins else None
-        sides = (source for source in tensor_inputs(node) if source not in members)
-        if placement and (before is None or all(fusion.available(anchor, x, before, members) for x in sides)):
-            members[node] = placement
-            for user in node.users.keys() - seen:
-                seen.add(user)
-                heapq.heappush(pending, user)
-        elif before is None:
-            before = node
-    kept = cheapest_cut(list(members), [anchor])
-    return Epilogue({node: placement for node, placement in members.items() if node in kept}, before)
-
-
-def _place(node: Node, members: dict[Node, Placement], space: Space, sizes: Sizes) -> Placement | None:
-    """Where a consumer sits, if all the members that it reads agree on that."""
-    if not is_elementwise(node):
-        return None
-    placements = set()
-    for source in tensor_inputs(node):
-        if source in members:
-            index, mask = members[source]
-            placed = operand_view(node, source, sizes).forward(space, index)
-            placements.add(placed and (placed[0], tuple(dict.fromkeys(mask + placed[1]))))
-    return placements.pop() if len(placements) == 1 else None
+def _first_column(placement: Placement) -> int:
+    starts = (expand(N - condition.index) for condition in placement[1])
+    return max([0, *(int(start) for start in starts if start.is_Integer)])

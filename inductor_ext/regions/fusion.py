@@ -1,6 +1,7 @@
 """What may be fused with what: the rules that every kind of region grows by."""
 
 import heapq
+import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -23,6 +24,9 @@ _MOST_PIECES = 4
 _INLINED_BY_INDUCTOR = {
     *("convert_element_type", "copy", "copy_", "constant_pad_nd", "index", "index_put", "fma", "cumsum"),
     *("slice_scatter", "select_scatter", "inductor_random", "inductor_randint", *_GATHERING),
+    *("repeat", "_unsafe_index", "_unsafe_masked_index", "scatter", "searchsorted", "bucketize"),
+    *(f"{name}{rank}d" for name in ("avg_pool", "_adaptive_avg_pool", "upsample_nearest") for rank in (2, 3)),
+    "_low_memory_max_pool_with_offsets",
 }
 """Beside pointwise ops and reductions."""
 
@@ -170,9 +174,11 @@ def _is_unary_and_never_stored(node: Node) -> bool:
 
 
 def _is_free(node: Node) -> bool:
-    """Views, constants and widening casts cost a region nothing, however many others use them."""
+    """Views, constants, widening casts and sums of positions cost nothing to compute again."""
     if op_name(node) == "convert_element_type":
         return fake(node).element_size() >= fake(next(tensor_inputs(node))).element_size()
+    if op_name(node) == "add":
+        return fake(node).ndim <= 1 and fake(node).dtype == torch.int64
     return view_source(node) is not None or op_name(node) in ("full", "iota")
 
 
@@ -183,7 +189,14 @@ def inductor_would_inline(user: Node) -> bool:
     return _is_inductors_pointwise(user) or is_reduction(user)
 
 
+def concatenates(user: Node) -> bool:
+    """Inductor has the producers of a `cat` write straight into its result, which our kernels cannot."""
+    return any(map(concatenates, user.users)) if view_source(user) else op_name(user) == "cat"
+
+
 def _is_inductors_pointwise(node: Node) -> bool:
+    if node.target is operator.getitem:
+        node = node.all_input_nodes[0]
     tags = getattr(node.target, "tags", ())
     return bool(op_name(node)) and (torch.Tag.pointwise in tags or op_name(node) in _INLINED_BY_INDUCTOR)
 

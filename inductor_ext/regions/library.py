@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Node
 
-from inductor_ext.regions.matmul import operand_positions
 from inductor_ext.regions.nodes import arguments, fake, op_name
+from inductor_ext.regions.operands import operand_positions
 from inductor_ext.regions.surgery import Surgeon
 
 aten = torch.ops.aten

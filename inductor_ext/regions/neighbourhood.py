@@ -31,8 +31,8 @@ _TWIN_BYTES = 16 << 20
 
 
 class Neighbourhood:
-    def __init__(self, anchor: Node, sizes: Sizes, fusion: Fusion) -> None:
-        self.anchor, self._sizes, self._fusion = anchor, sizes, fusion
+    def __init__(self, anchor: Node, sizes: Sizes, fusion: Fusion, chains: bool) -> None:
+        self.anchor, self._sizes, self._fusion, self._chains = anchor, sizes, fusion, chains
         self.space, index = _space_of(anchor, sizes)
         self.placed: dict[Node, Index] = {}
         self.members: set[Node] = set()
@@ -152,7 +152,8 @@ class Neighbourhood:
         if not self._fusion.together(self.anchor, node):
             return None
         if is_reduction(node):
-            return self._result_index(node, COLUMN) if node is self._frontier else None
+            may_join = node is self._frontier and (self._chains or operand_of(node) not in self.members)
+            return self._result_index(node, COLUMN) if may_join else None
         if node.target is operator.getitem and is_reduction(node.all_input_nodes[0]):
             return self.placed.get(node.all_input_nodes[0])
         if not self._fusion.computable(node):

@@ -61,4 +61,7 @@ def source_line(node: Node) -> str:
     """`file:line: code` of the innermost frame outside torch that led to a node."""
     frames = re.findall(r'File "(.+)", line (\d+), in .*\n(?!\s*File ")\s*(.*)', node.stack_trace or "")
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
-    return "{}:{}: {}".format(*(own or frames)[-1]) if frames else "unknown source line"
+    if frames:
+        return "{}:{}: {}".format(*(own or frames)[-1])
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return f"module {modules[-1]}" if modules else "unknown source line"

@@ -23,6 +23,8 @@ class Spec:
     hints: tuple[int, ...]
     """The sizes that were traced. Their kernel is built ahead of the first launch."""
     options: Options
+    rank: int = 0
+    """Which of the candidate schedules won when they were timed, at the traced sizes."""
 
     @property
     def name(self) -> str:
@@ -33,14 +35,14 @@ class Spec:
 def dumps(spec: Spec) -> str:
     """One line of JSON."""
     fields = {"region": codec.encode(spec.region), "chip": asdict(spec.chip), "hints": spec.hints}
-    return json.dumps(fields | {"options": asdict(spec.options)}, separators=(",", ":"))
+    return json.dumps(fields | {"options": asdict(spec.options), "rank": spec.rank}, separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=4096)
 def loads(text: str) -> Spec:
     fields = json.loads(text)
     region, chip = codec.decode(fields["region"]), Chip(**fields["chip"])
-    return Spec(region, chip, tuple(fields["hints"]), Options(**fields["options"]))
+    return Spec(region, chip, tuple(fields["hints"]), Options(**fields["options"]), fields["rank"])
 
 
 _library = torch.library.Library("inductor_ext", "DEF")
@@ -50,6 +52,7 @@ LAUNCH = torch.ops.inductor_ext.launch.default
 
 @torch.library.register_fake("inductor_ext::launch", lib=_library)
 def empty_outputs(spec: str, inputs: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+    """An output that is written in place is a new tensor too, until the op is lowered."""
     region = loads(spec).region
     values = region.bind(sizes)
     return [

@@ -3,7 +3,13 @@
 from sympy import Integer
 from torch.fx import Node
 
-from inductor_ext.regions.fusion import Fusion, forced_into_memory, inductor_would_inline, stored_for_others
+from inductor_ext.regions.fusion import (
+    Fusion,
+    concatenates,
+    forced_into_memory,
+    inductor_would_inline,
+    stored_for_others,
+)
 from inductor_ext.regions.index import ONE, Space, contiguous_strides, product
 from inductor_ext.regions.neighbourhood import Neighbourhood
 from inductor_ext.regions.nodes import fake, op_name
@@ -17,9 +23,10 @@ from inductor_ext.regions.translator import Candidate, Translator
 class ReductionSite:
     """A reduction's place in the graph. Nothing here changes the graph."""
 
-    def __init__(self, anchor: Node, fusion: Fusion) -> None:
+    def __init__(self, anchor: Node, fusion: Fusion, chains: bool = True) -> None:
+        """Unless it `chains`, the region takes no reduction that waits for another."""
         self.anchor, self._fusion, self._sizes = anchor, fusion, Sizes()
-        self._around = Neighbourhood(anchor, self._sizes, fusion)
+        self._around = Neighbourhood(anchor, self._sizes, fusion, chains)
         self._space = Space({BATCH: ONE} | self._around.space.extents)
         self.column_sums: list[Node] = []
 
@@ -50,6 +57,7 @@ class ReductionSite:
         translator = Translator(
             self._space, sizes, around.members | around.producers(), self._fusion.rounds_every_op
         )
+        # A later pass may then read them back.
         translator.stored = {x for x in self.outputs if x in around.placed and around.spans_columns(x)}
         for node in self.reductions:
             results = REDUCTIONS[op_name(node)](self._reducing(translator, node))
@@ -63,10 +71,10 @@ class ReductionSite:
             else:
                 index, axes = around.placed[node], (ROW, COLUMN) if around.spans_columns(node) else (ROW,)
                 translator.store(
-                    sizes.tensor(node), translator.value(node, index), index, self._space.edges(axes)
+                    sizes.tensor(node), translator.value(node, index), self._space.edges(axes), index
                 )
         candidate = translator.candidate("reduction")
-        return Candidate.compacted(canonical(candidate.region), candidate.inputs, candidate.sizes)
+        return candidate.with_region(canonical(candidate.region))
 
     def _reducing(self, translator: Translator, node: Node) -> Reducing:
         operand, dims = operand_of(node), reduced_dims(node)
@@ -87,7 +95,7 @@ class ReductionSite:
         )
         shape = (Integer(pieces), *self._sizes.shape(node))
         tensor = Tensor(scalars.dtype(total), shape, contiguous_strides(shape))
-        translator.store(tensor, total, (BATCH, *index), self._space.edges([COLUMN]))
+        translator.store(tensor, total, self._space.edges([COLUMN]), (BATCH, *index))
 
     def lost_fusion(self, candidate: Candidate) -> Node | None:
         """A neighbour that Inductor would have fused with the reduction, and that a region cannot take."""
@@ -98,6 +106,6 @@ class ReductionSite:
         unsupported = (
             x
             for x in sorted(readers)
-            if inductor_would_inline(x) and not is_reduction(x) and not computable(x)
+            if concatenates(x) or (inductor_would_inline(x) and not is_reduction(x) and not computable(x))
         )
         return next(iter(forced_into_memory(candidate.inputs)), None) or next(unsupported, None)

@@ -17,6 +17,7 @@ from inductor_ext.regions.splitting import cut, in_two_stages, piece_length
 from inductor_ext.regions.translator import Candidate
 from inductor_ext.regions.workspace import Workspace, as_traced
 from schedules import reduction
+from schedules.cost import streaming_us
 from schedules.reduction import Reduction
 from schedules.target import Target
 
@@ -41,6 +42,10 @@ class ReductionClaims:
         if not candidate.region.stores:
             raise Unsupported("nothing reads its result")
         problem = describe_reduction(*as_traced(candidate))
+        if Passes(in_fewest_passes(candidate.region)).depth > 1 and _needs_more_blocks(problem, target):
+            site = ReductionSite(anchor, self._workspace.fusion, chains=False)
+            candidate = site.candidate()
+            problem = describe_reduction(*as_traced(candidate))
         if self._workspace.only_if_faster:
             try:
                 self._require_no_loss(site, candidate, problem)
@@ -76,12 +81,10 @@ class ReductionClaims:
             return
         granule = reduction.piece_granule(problem)
         stages = in_two_stages(online, *piece_length(extents[COLUMN], splits, granule), problem.across_rows)
-        first = self._workspace.launch(
-            site.anchor, Candidate.compacted(stages.first, candidate.inputs, candidate.sizes), target
-        )
+        first = self._workspace.launch(site.anchor, candidate.with_region(stages.first), target)
         early, partials = first[: len(stages.early)], first[len(stages.early) :]
         try:
-            second = Candidate.compacted(stages.second, (*candidate.inputs, *partials), candidate.sizes)
+            second = candidate.with_region(stages.second, *partials)
             late = self._workspace.launch(site.anchor, second, target)
         except Unsupported:
             self._surgeon.erase_unused(first)
@@ -117,3 +120,11 @@ class ReductionClaims:
         node = self._surgeon.call(source, target, source, *args, like=like)
         self._workspace.fusion.adopt(node, like)
         return node
+
+
+def _needs_more_blocks(problem: Reduction, target: Target) -> bool:
+    """Only reductions of one level can be split over blocks. Several levels then take two launches each."""
+    alone_us = reduction.predict_us(problem, None, target)
+    return reduction.column_splits(problem, target) > 1 and alone_us > 2 * problem.passes * streaming_us(
+        0, target
+    )

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from sympy import Expr
+from sympy import Expr, Symbol
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.regions import dtypes
 from inductor_ext.regions.index import Mask
 from inductor_ext.regions.nodes import arguments, fake, is_tensor, op_name
-from inductor_ext.regions.region import Position, Reduce
+from inductor_ext.regions.region import COLUMN, Position, Reduce
 from inductor_ext.regions.scalars import Scalars
 from schedules.units import ITEM_BYTES
 
@@ -27,6 +27,8 @@ class Reducing:
     """The element's place among those that are reduced together."""
     count: Expr
     mask: Mask
+    axis: Symbol = COLUMN
+    width: int = 0
 
     @property
     def dtype(self) -> str:
@@ -34,7 +36,8 @@ class Reducing:
         return dtypes.name_of((result[0] if isinstance(result, tuple | list) else result).dtype)
 
     def reduce(self, combiner: str, *args: int, field: int = 0) -> int:
-        return self.scalars.add(Reduce(self.scalars.dtype(args[field]), combiner, args, self.mask, field))
+        dtype = self.scalars.dtype(args[field])
+        return self.scalars.add(Reduce(dtype, combiner, args, self.mask, field, self.axis, self.width))
 
     def wide(self, value: int) -> int:
         """Shuffles move 32 bits, so narrower integers gain nothing from staying narrow."""
@@ -64,17 +67,18 @@ class Reducing:
         found = self.reduce(combiner, self.wide(scalars.cast(self.element, "bool")))
         return scalars.cast(found, self.dtype)
 
-    def located(self, combiner: str) -> tuple[int, int]:
+    def located(self, combiner: str) -> int:
         """The elements are rounded as eager sees them, since rounding makes ties that decide the index."""
         scalars, dtype = self.scalars, dtypes.name_of(fake(operand_of(self.node)).dtype)
         narrow = self.count.is_Integer and self.count < 2**31
         position = scalars.add(Position("int32" if narrow else "int64", self.position))
-        args = self.wide(scalars.rounded(self.element, dtype)), position
-        value, index = (self.reduce(combiner, *args, field=field) for field in (0, 1))
-        return scalars.cast(value, dtypes.computed_in(dtype)), scalars.cast(index, "int64")
+        element = self.wide(scalars.rounded(self.element, dtype))
+        return scalars.cast(self.reduce(combiner, element, position, field=1), "int64")
 
     def extreme(self, name: str) -> tuple[int, ...]:
-        return self.located(f"arg{name}") if "dim" in arguments(self.node) else (self.accumulate(name),)
+        """The value is of the unrounded elements, which its readers compare it with."""
+        value = self.accumulate(name)
+        return (value, self.located(f"arg{name}")) if "dim" in arguments(self.node) else (value,)
 
     def moments(self) -> tuple[int, int]:
         """Two passes, which is cheapest for a row in registers. `rewrites` makes it one for the others."""
@@ -103,8 +107,8 @@ REDUCTIONS: dict[str, Callable[[Reducing], tuple[int, ...]]] = {
     "amin": lambda r: (r.accumulate("min"),),
     "max": lambda r: r.extreme("max"),
     "min": lambda r: r.extreme("min"),
-    "argmax": lambda r: r.located("argmax")[1:],
-    "argmin": lambda r: r.located("argmin")[1:],
+    "argmax": lambda r: (r.located("argmax"),),
+    "argmin": lambda r: (r.located("argmin"),),
     "any": lambda r: (r.truth("any"),),
     "all": lambda r: (r.truth("all"),),
     "var": lambda r: r.moments()[:1],

@@ -1,12 +1,12 @@
 """A region: everything that one kernel computes, as frozen data.
 
 Its values form a scalar program over an iteration space. A value refers to earlier ones by position.
-Loads and stores carry their address and their whole mask, so views leave no other trace. A value whose
-expressions name a `Subscript` has that among its arguments.
+Loads and stores carry their address and their whole mask, so views leave no other trace. A value or a
+store whose expressions name a `Subscript` has that among its arguments.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -32,6 +32,8 @@ class Tensor:
     strides: Index
     aligned: bool = True
     """Its first element lies on a 16-byte boundary."""
+    in_place: bool = False
+    """An output that exists already, of which only some elements are written."""
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,26 @@ class Apply:
 
 @dataclass(frozen=True)
 class Dot:
-    """The sum over `K` of a value at (`M`, `K`) times a value at (`K`, `N`). Both are zero past K's end."""
+    """The sum along `depth`, under the mask, of a value at (`M`, depth) times one at (depth, `column`).
+
+    A third argument is another product, whose accumulator this one goes on adding to.
+    """
 
     dtype: str
-    args: tuple[int, int]
+    args: tuple[int, ...]
+    mask: Mask
     tf32: bool = False
+    depth: Symbol = K
+    column: Symbol = N
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A value at the column `column ^ distance`, which lies in the same tile of a product."""
+
+    dtype: str
+    args: tuple[int]
+    distance: int
 
 
 @dataclass(frozen=True)
@@ -108,6 +125,8 @@ class Reduce:
     mask: Mask
     field: int = 0
     axis: Symbol = COLUMN
+    width: int = 0
+    """Along a product's columns: each aligned run of this many is reduced by itself, within a tile."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +140,7 @@ class Subscript:
     dtype: str = "int64"
 
 
-Value = Load | Constant | Position | Inside | Cast | Apply | Dot | Reduce | Subscript
+Value = Load | Constant | Position | Inside | Cast | Apply | Dot | Swap | Reduce | Subscript
 
 
 @dataclass(frozen=True)
@@ -130,6 +149,14 @@ class Store:
     value: int
     address: Expr
     mask: Mask
+    args: tuple[int, ...] = ()
+
+    @property
+    def roots(self) -> tuple[int, ...]:
+        return self.value, *self.args
+
+    def renumbered(self, moved: Mapping[int, int] | Sequence[int]) -> "Store":
+        return dataclasses.replace(self, value=moved[self.value], args=tuple(moved[arg] for arg in self.args))
 
 
 @dataclass(frozen=True)
@@ -161,6 +188,18 @@ class Region:
     @property
     def accesses(self) -> tuple[Load | Store, ...]:
         return (*(value for value in self.values if isinstance(value, Load)), *self.stores)
+
+    @property
+    def dots(self) -> dict[int, Dot]:
+        return {position: value for position, value in enumerate(self.values) if isinstance(value, Dot)}
+
+    @property
+    def columns(self) -> list[Symbol]:
+        """Matmuls that run side by side each have an axis of columns, and stores, of their own."""
+        return list(dict.fromkeys(dot.column for dot in self.dots.values()))
+
+    def stores_along(self, column: Symbol) -> list[Store]:
+        return [store for store in self.stores if any(each.index == column for each in store.mask)]
 
     def bind(self, sizes: Sequence[Any]) -> dict[Symbol, Any]:
         return dict(zip(self.size_symbols, sizes, strict=True))
@@ -208,13 +247,13 @@ def expressions(data: object) -> Iterator[Expr]:
 
 
 def without_dead_values(region: Region) -> Region:
-    kept = region.needed_for(store.value for store in region.stores)
+    kept = region.needed_for(root for store in region.stores for root in store.roots)
     renumbered = {old: new for new, old in enumerate(kept)}
     values: list[Any] = [region.values[old] for old in kept]
     return dataclasses.replace(
         region,
         values=tuple(dataclasses.replace(v, args=tuple(renumbered[arg] for arg in v.args)) for v in values),
-        stores=tuple(dataclasses.replace(store, value=renumbered[store.value]) for store in region.stores),
+        stores=tuple(store.renumbered(renumbered) for store in region.stores),
     )
 
 

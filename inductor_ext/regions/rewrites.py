@@ -1,15 +1,16 @@
 """Algebra on a region's values."""
 
+import collections
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from inductor_ext.regions.combiners import finite_or_zero
 from inductor_ext.regions.region import (
     COLUMN,
     Apply,
     Constant,
+    Dot,
     Reduce,
     Region,
     Value,
@@ -25,17 +26,16 @@ Rule = Callable[[Scalars, Value], int | None]
 def rewrite(region: Region, *rules: Rule) -> Region:
     """Values that fall out of use are dropped. Inputs keep their positions."""
     scalars = Scalars()
-    moved: list[int] = []
-    for old in region.values:
-        value: Any = old
-        value = replace(value, args=tuple(moved[arg] for arg in value.args))
-        result = next((found for rule in rules if (found := rule(scalars, value)) is not None), None)
-        moved.append(scalars.add(value) if result is None else result)
-    stores = tuple(replace(store, value=moved[store.value]) for store in region.stores)
+
+    def first_that_applies(position: int, value: Value) -> int | None:
+        return next((found for rule in rules if (found := rule(scalars, value)) is not None), None)
+
+    moved = scalars.include(region.values, first_that_applies)
+    stores = tuple(store.renumbered(moved) for store in region.stores)
     return without_dead_values(replace(region, values=tuple(scalars.values), stores=stores))
 
 
-def _operands(scalars: Scalars, position: int, *ops: str) -> tuple[int, ...]:
+def operands_of(scalars: Scalars, position: int, *ops: str) -> tuple[int, ...]:
     """The arguments of a value if it is one of these ops, and none otherwise."""
     value = scalars.values[position]
     return value.args if isinstance(value, Apply) and value.op in ops else ()
@@ -70,8 +70,8 @@ def _welford(scalars: Scalars, value: Value) -> int | None:
     """sum((x - c)²)  ->  m2 + count * (mean - c)², where c follows from sum(x)"""
     if not (isinstance(value, Reduce) and value.combiner == "sum" and "float" in value.dtype):
         return None
-    match _operands(scalars, value.args[0], "mul"):
-        case (deviation, other) if deviation == other and (difference := _operands(scalars, other, "sub")):
+    match operands_of(scalars, value.args[0], "mul"):
+        case (deviation, other) if deviation == other and (difference := operands_of(scalars, other, "sub")):
             x, centre = difference
         case _:
             return None
@@ -88,8 +88,8 @@ def _online_softmax(scalars: Scalars, value: Value) -> int | None:
     """sum(exp(x - c))  ->  total * exp(peak - c), where c follows from max(x)"""
     if not (isinstance(value, Reduce) and value.combiner == "sum" and value.axis == COLUMN):
         return None
-    match _operands(scalars, value.args[0], "exp"):
-        case (exponent,) if difference := _operands(scalars, exponent, "sub"):
+    match operands_of(scalars, value.args[0], "exp"):
+        case (exponent,) if difference := operands_of(scalars, exponent, "sub"):
             x, shift = difference
         case _:
             return None
@@ -125,8 +125,8 @@ def _unscaled_softmax(scalars: Scalars, value: Value) -> int | None:
     """
     if not (isinstance(value, Apply) and value.op in ("mul", "div")):
         return None
-    match _operands(scalars, value.args[0], "sub"):
-        case (y, top) if (signed := _operands(scalars, y, "mul")) and isinstance(
+    match operands_of(scalars, value.args[0], "sub"):
+        case (y, top) if (signed := operands_of(scalars, y, "mul")) and isinstance(
             peak := scalars.values[top], Reduce
         ):
             x, sign = signed
@@ -143,10 +143,13 @@ def _scale(scalars: Scalars, sign: int, magnitude: int) -> int | None:
     unit, size = _number(scalars, sign), _number(scalars, magnitude)
     if unit in (1, -1) and size is not None and size > 0:
         return scalars.constant(unit * size, scalars.dtype(magnitude))
-    match _operands(scalars, sign, "where"), _operands(scalars, magnitude, "mul"):
+    match operands_of(scalars, sign, "where"), operands_of(scalars, magnitude, "mul"):
         case (test, plus, minus), (first, scale) if first == sign and _sources_in_row(scalars, scale):
-            negated = _operands(scalars, minus, "neg") == (plus,) or _number(scalars, minus) == -1
-            tests_scale = _operands(scalars, test, "ge") == (scale, scalars.constant(0, scalars.dtype(scale)))
+            negated = operands_of(scalars, minus, "neg") == (plus,) or _number(scalars, minus) == -1
+            tests_scale = operands_of(scalars, test, "ge") == (
+                scale,
+                scalars.constant(0, scalars.dtype(scale)),
+            )
             return scale if tests_scale and negated and _number(scalars, plus) == 1 else None
     return None
 
@@ -157,8 +160,23 @@ def _same_on_both_sides(scalars: Scalars, value: Value) -> int | None:
     return value.args[1] if is_idle else None
 
 
+def _chained(region: Region) -> Region:
+    """a @ b + c @ d  ->  one accumulator that goes through both loops"""
+    uses = collections.Counter(arg for value in region.values for arg in value.args)
+    uses.update(store.value for store in region.stores)
+    values = list(region.values)
+    for position, value in enumerate(values):
+        if isinstance(value, Apply) and value.op == "add" and all(uses[arg] == 1 for arg in value.args):
+            for first, second in (value.args, value.args[::-1]):
+                dot = values[second]
+                if isinstance(values[first], Dot) and isinstance(dot, Dot) and len(dot.args) == 2:
+                    values[position] = replace(dot, args=(*dot.args, first))
+                    break
+    return replace(region, values=tuple(values))
+
+
 def canonical(region: Region) -> Region:
-    region = rewrite(region, _unscaled_softmax, _same_on_both_sides)
+    region = rewrite(_chained(region), _unscaled_softmax, _same_on_both_sides)
     peaks = [i for i, v in enumerate(region.values) if isinstance(v, Reduce) and v.combiner in ("max", "min")]
     # A product that is rounded on its way into the maximum, but not on its way into `x - max`, overflows exp.
     feeding = (region.values[position] for position in region.needed_for(peaks))

@@ -1,5 +1,9 @@
 """Write a region's scalar program."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
 from inductor_ext.errors import Unsupported
 from inductor_ext.regions import dtypes
 from inductor_ext.regions.ops import OPS
@@ -18,6 +22,21 @@ class Scalars:
             self._positions[value] = len(self.values)
             self.values.append(value)
         return self._positions[value]
+
+    def include(
+        self,
+        values: Iterable[Any],
+        instead: Callable[[int, Value], int | None] = lambda position, value: None,
+    ) -> list[int]:
+        """Add another program's values, and return their new positions.
+
+        `instead` sees each one's old position and its new arguments, and may name what replaces it.
+        """
+        moved: list[int] = []
+        for position, old in enumerate(values):
+            value = replace(old, args=tuple(moved[arg] for arg in old.args))
+            moved.append(self.add(value) if (other := instead(position, value)) is None else other)
+        return moved
 
     def dtype(self, value: int) -> str:
         return self.values[value].dtype

@@ -47,6 +47,10 @@ class Sizes:
             self.passed.append(shape_env.create_symintnode(expr, hint=None))
         return self._symbols[expr]
 
+    @property
+    def symbols(self) -> list[Expr]:
+        return list(self._symbols.values())
+
     def each(self, sizes: Iterable[Size]) -> Index:
         return tuple(self(size) for size in sizes)
 

@@ -1,4 +1,4 @@
-"""Cut a reduction region's rows or columns into pieces, which become separate blocks.
+"""Cut a reduction's rows or columns, or a matmul's K, into pieces, which become separate blocks.
 
 Pieces never meet through atomics. Each stores its partial state, and a later launch merges those in a
 fixed order, so that the same call gives the same bits.
@@ -11,7 +11,7 @@ from typing import Any
 from sympy import Expr, Integer, Symbol
 
 from inductor_ext.regions.combiners import COMBINERS
-from inductor_ext.regions.index import ONE, Mask, Within, ceiling, contiguous_strides, expand
+from inductor_ext.regions.index import ONE, Mask, Space, Within, ceiling, contiguous_strides, expand
 from inductor_ext.regions.passes_over_rows import Passes
 from inductor_ext.regions.region import (
     BATCH,
@@ -19,10 +19,17 @@ from inductor_ext.regions.region import (
     PART,
     ROW,
     Axis,
+    Dot,
+    Inside,
+    K,
     Load,
+    M,
+    N,
     Reduce,
     Region,
     Store,
+    Subscript,
+    Swap,
     Tensor,
     map_expressions,
 )
@@ -42,6 +49,8 @@ def cut(region: Region, axis: Symbol, length: Expr, pieces: int) -> Region:
         access = map_expressions(access, lambda expr: expand(expr.xreplace({axis: whole})))
         if isinstance(access, Reduce) and access.axis == whole:
             access = replace(access, axis=axis)
+        if isinstance(access, Dot):
+            access = replace(access, depth=axis)
         mask: Mask = getattr(access, "mask", ())
         return (
             replace(access, mask=(*mask, Within(axis, length)))
@@ -130,6 +139,51 @@ def in_two_stages(region: Region, length: Expr, pieces: int, across_rows: bool) 
         stores=tuple(_renumbered(late)),
     )
     return TwoStages(first, second, [store.output for store in early])
+
+
+def can_split_k(region: Region) -> bool:
+    """One unbatched product of a static number of rows, with an elementwise epilogue."""
+    extents = region.space.extents
+    within_tiles = any(isinstance(value, Reduce | Swap | Subscript) for value in region.values)
+    return len(region.dots) == 1 and not within_tiles and extents[BATCH] == 1 and extents[M].is_Integer
+
+
+def split_k(region: Region, length: Expr, pieces: int) -> tuple[Region, Region]:
+    """The partial products, and a reduction that adds them up and runs the epilogue.
+
+    The reduction has a row for each element of the product, and the partial products as its last input.
+    """
+    [(position, dot)], space = region.dots.items(), region.space
+    m, n = space.extents[M], space.extents[N]
+    elements = expand(m * n)
+    partials = Tensor(dot.dtype, (Integer(pieces), m, n), (elements, n, ONE))
+    store = Store(0, position, expand(BATCH * elements + M * n + N), space.edges((M, N)))
+    first = replace(cut(region, K, length, pieces), outputs=(partials,), stores=(store,))
+
+    flat = Space(space.extents | {ROW: elements, COLUMN: Integer(pieces)})
+    at = dict(zip((M, N), flat.divmod(ROW, n), strict=True))
+    edges = {Within(axis, space.extents[axis]) for axis in (M, N)}
+
+    def flattened(part: Any) -> Any:
+        mask: Mask = getattr(part, "mask", ())
+        if mask and not isinstance(part, Inside):
+            part = replace(part, mask=(*(each for each in mask if each not in edges), Within(ROW, elements)))
+        return map_expressions(
+            part, lambda expr: flat.simplify(expr.xreplace(at)) if expr.has(M, N) else expr
+        )
+
+    piece = Load(dot.dtype, len(region.inputs), expand(COLUMN * elements + ROW), flat.edges((ROW, COLUMN)))
+    values = [flattened(replace(x, args=tuple(arg + 1 for arg in x.args))) for x in region.values]  # type: ignore[arg-type]
+    values[position] = Reduce(dot.dtype, "sum", (0,), flat.edges([COLUMN]))
+    second = replace(
+        region,
+        kind="reduction",
+        axes=(Axis(BATCH, ONE), Axis(ROW, elements), Axis(COLUMN, Integer(pieces))),
+        inputs=(*region.inputs, partials),
+        values=(piece, *values),
+        stores=tuple(flattened(replace(store, value=store.value + 1)) for store in region.stores),
+    )
+    return first, second
 
 
 def _renumbered(stores: Sequence[Store]) -> list[Store]:

@@ -89,7 +89,14 @@ class Surgeon:
     def launch(self, anchor: Node, candidate: Candidate, spec: op.Spec) -> list[Node]:
         """Insert a region where its anchor is, or after its last input. Returns its outputs."""
         sizes = [self.size(size, anchor, candidate.inputs) for size in candidate.sizes]
-        node = self.call(anchor.prev, op.LAUNCH, op.dumps(spec), list(candidate.inputs), sizes, like=anchor)
+        node = self.call(
+            anchor.prev,
+            op.LAUNCH,
+            op.dumps(spec),
+            [*candidate.inputs, *candidate.destinations],
+            sizes,
+            like=anchor,
+        )
         count = len(candidate.region.outputs)
         return [self.call(node, operator.getitem, node, i, like=anchor) for i in reversed(range(count))][::-1]
 

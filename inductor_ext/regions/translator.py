@@ -26,7 +26,7 @@ from inductor_ext.regions.region import (
 )
 from inductor_ext.regions.scalars import Scalars
 from inductor_ext.regions.sizes import Sizes
-from inductor_ext.regions.views import Broadcast, view_of, view_source
+from inductor_ext.regions.views import operand_view, view_of, view_source
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,17 @@ class Candidate:
     region: Region
     inputs: tuple[Node, ...]
     sizes: tuple[torch.SymInt, ...]
+    destinations: tuple[Node, ...] = ()
+    """For each output that is written in place, the tensor that it is written into."""
 
-    @staticmethod
-    def compacted(region: Region, inputs: tuple[Node, ...], sizes: tuple[torch.SymInt, ...]) -> "Candidate":
+    def with_region(self, region: Region, *more_inputs: Node) -> "Candidate":
+        """Another region on the same inputs and sizes, less those that it does not use."""
         region, used_inputs, used_sizes = compact(region)
-        return Candidate(region, tuple(inputs[i] for i in used_inputs), tuple(sizes[i] for i in used_sizes))
+        inputs = (*self.inputs, *more_inputs)
+        kept = self.destinations if any(tensor.in_place for tensor in region.outputs) else ()
+        return Candidate(
+            region, tuple(inputs[i] for i in used_inputs), tuple(self.sizes[i] for i in used_sizes), kept
+        )
 
     @property
     def hints(self) -> tuple[int, ...]:
@@ -64,11 +70,12 @@ class Translator:
         self.known: dict[Node, int] = {}
         """Nodes that are only ever read at one index, with their values there."""
         self.stored: Collection[Node] = ()
-        """Nodes whose readers see them as they will lie in memory, so that a kernel may read them back."""
+        """Nodes whose readers see them rounded, as they would lie in memory."""
         self._inside, self._rounds_every_op, self._strides = inside, rounds_every_op, strides or {}
         self._inputs: dict[Node, Tensor] = {}
         self._outputs: list[Tensor] = []
         self._stores: list[Store] = []
+        self._destinations: list[Node] = []
         self._memo: dict[tuple[Node, Index, Mask], int] = {}
 
     def value(self, node: Node, index: Index, mask: Mask = ()) -> int:
@@ -80,13 +87,12 @@ class Translator:
             self._memo[key] = self._evaluate(node, index, mask)
         return self._memo[key]
 
-    def broadcast(self, source: Node, user: Node, index: Index, mask: Mask = ()) -> int:
-        """The element of an operand that belongs to one element of its user."""
-        view = Broadcast(self.sizes.shape(source), self.sizes.shape(user))
-        return self.value(source, view.backward(self.space, index), mask)
+    def read(self, source: Node, user: Node, index: Index, mask: Mask = ()) -> int:
+        """The element of an operand that belongs to one element of a view or a pointwise op."""
+        return self.value(source, operand_view(user, source, self.sizes).backward(self.space, index), mask)
 
     def pointwise(self, node: Node, index: Index, mask: Mask = ()) -> Pointwise:
-        return Pointwise(self.scalars, self.sizes, lambda source: self.broadcast(source, node, index, mask))
+        return Pointwise(self.scalars, self.sizes, lambda source: self.read(source, node, index, mask))
 
     def finished(self, node: Node, value: int) -> int:
         """Round an op's result to its dtype where eager's roundings are being emulated, or it is stored."""
@@ -97,9 +103,11 @@ class Translator:
     def _evaluate(self, node: Node, index: Index, mask: Mask) -> int:
         if node not in self._inside:
             address = self.space.linearize(index, self._tensor(node).strides)
+            if not self.space.unproved(map(Within, index, self._tensor(node).shape)):
+                mask = ()  # Without it, the pieces of a `cat` share their loads.
             return self.scalars.widened(self.load(node, index, self._with_edges([address], mask)))
         if source := view_source(node):
-            return self.value(source, view_of(node, self.sizes).backward(self.space, index), mask)
+            return self.read(source, node, index, mask)
         if op_name(node) == "iota":
             named = arguments(node)
             position = expand(self.sizes(named["start"]) + self.sizes(named["step"]) * index[0])
@@ -112,9 +120,17 @@ class Translator:
 
     def add(self, value: Load | Position | Inside | Subscript) -> int:
         """Add a value that has index expressions, and so may depend on subscripts."""
-        names = set().union(*(expr.free_symbols for expr in expressions(value))) if self._subscripts else ()
-        used = tuple(position for name, position in self._subscripts.items() if name in names)
-        return self.scalars.add(replace(value, args=value.args + used))
+        return self.scalars.add(replace(value, args=value.args + self._subscripts_in(value)))
+
+    def _subscripts_in(self, data: object) -> tuple[int, ...]:
+        names = set().union(*(expr.free_symbols for expr in expressions(data))) if self._subscripts else ()
+        return tuple(position for name, position in self._subscripts.items() if name in names)
+
+    def _subscript(self, picked: int, extent: Expr, at: Index, mask: Mask) -> Symbol:
+        name = symbol(f"i{len(self._subscripts)}")
+        self._subscripts[name] = self.add(Subscript(name, extent, self._with_edges(at, mask), (picked,)))
+        self.space.extents[name] = extent
+        return name
 
     def _looked_up(self, node: Node, index: Index, mask: Mask) -> int:
         """`embedding` and `gather` read their source at an index that comes from memory."""
@@ -125,9 +141,7 @@ class Translator:
         else:
             source, dim, picks, at = named["self"], named["dim"] % len(index), named["index"], index
         picked = self.scalars.cast(self.value(picks, at, mask), "int64")
-        name, extent = symbol(f"i{len(self._subscripts)}"), self.sizes.shape(source)[dim]
-        self._subscripts[name] = self.add(Subscript(name, extent, self._with_edges(at, mask), (picked,)))
-        self.space.extents[name] = extent
+        name = self._subscript(picked, self.sizes.shape(source)[dim], at, mask)
         return self.value(source, (*index[:dim], name, *index[dim + 1 :]), mask)
 
     def _concatenated(self, node: Node, index: Index, mask: Mask) -> int:
@@ -163,14 +177,16 @@ class Translator:
         axes = [axis.symbol for axis in self._axes if any(expr.has(axis.symbol) for expr in moving)]
         return (*self.space.unproved(mask), *self.space.edges(axes))
 
-    def store(self, tensor: Tensor, value: int, index: Index, mask: Mask) -> None:
+    def store(self, tensor: Tensor, value: int, mask: Mask, *indices: Index) -> None:
         """Write a new output. The mask has to name the edges of the axes that the output spans."""
-        address = self.space.linearize(index, tensor.strides)
-        self._stores.append(Store(len(self._outputs), self.scalars.cast(value, tensor.dtype), address, mask))
+        value = self.scalars.cast(value, tensor.dtype)
+        for index in indices:
+            address = self.space.linearize(index, tensor.strides)
+            self._stores.append(Store(len(self._outputs), value, address, mask, self._subscripts_in(address)))
         self._outputs.append(tensor)
 
     def candidate(self, kind: Literal["matmul", "reduction", "copy"]) -> Candidate:
         inputs, sizes = tuple(self._inputs.values()), tuple(self.sizes.passed)
         program = tuple(self._outputs), tuple(self.scalars.values), tuple(self._stores)
         region = Region(kind, self._axes, len(sizes), inputs, *program, exact=self._rounds_every_op)
-        return Candidate.compacted(region, tuple(self._inputs), sizes)
+        return Candidate(region, tuple(self._inputs), sizes, tuple(self._destinations)).with_region(region)

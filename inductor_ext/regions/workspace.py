@@ -1,45 +1,91 @@
 """One attempt at claiming a graph: what every kind of claim shares."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
 
 from torch.fx import Graph, Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.options import Options
 from inductor_ext.regions.fusion import Fusion
-from inductor_ext.regions.matmul import MATMULS
 from inductor_ext.regions.nodes import op_name
 from inductor_ext.regions.op import Spec
+from inductor_ext.regions.operands import MATMULS
 from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.region import Region
 from inductor_ext.regions.specialise import specialise
 from inductor_ext.regions.surgery import Surgeon
 from inductor_ext.regions.translator import Candidate
+from schedules.planning import Unfused
 from schedules.target import Target
+
+INDUCTORS_US = "inductor_ext_inductors_us"
+
+MANY_ROWS, MOST_LOSS_AT_MANY_ROWS = 4096, 1.1
+"""A graph with a dynamic number of rows is planned for those it was traced with, and checked at this many."""
+
+
+class Referee(Protocol):
+    """Times plans on the device, for `max-autotune`."""
+
+    def ours_us(self, spec: Spec) -> float: ...
+
+    def inductors_us(self, anchors: Sequence[Node], unfused: Unfused) -> float: ...
 
 
 class Workspace:
     def __init__(
-        self, graph: Graph, options: Options, rounds_every_op: bool, failed: Mapping[Region, str]
+        self,
+        graph: Graph,
+        options: Options,
+        rounds_every_op: bool,
+        failed: Mapping[Region, str],
+        referee: Referee | None,
     ) -> None:
         """Regions in `failed` did not build in an earlier attempt, and are declined with that reason."""
         self.graph, self.options, self._failed = graph, options, failed
+        self.referee = referee
         self.only_if_faster = options.claim == "faster"
         self.fusion = Fusion(graph, rounds_every_op)
         self.surgeon = Surgeon(graph, self._is_pure)
+        self._launched: dict[Node, Candidate] = {}
 
     def _is_pure(self, node: Node) -> bool:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
-        return op_name(source) in MATMULS or is_reduction(source) or self.fusion.computable(node)
+        return (
+            op_name(source) in (*MATMULS, "index_put", "constant_pad_nd")
+            or is_reduction(source)
+            or self.fusion.computable(node)
+        )
 
-    def launch(self, anchor: Node, candidate: Candidate, target: Target) -> list[Node]:
+    def spec(self, candidate: Candidate, target: Target) -> Spec:
         if candidate.region in self._failed:
             raise Unsupported(self._failed[candidate.region])
         if not candidate.inputs:
             raise Unsupported("it reads no tensor")
-        spec = Spec(candidate.region, target.chip, candidate.hints, self.options)
-        return self.surgeon.launch(anchor, candidate, spec)
+        return Spec(candidate.region, target.chip, candidate.hints, self.options)
+
+    def launch(
+        self, anchor: Node, candidate: Candidate, target: Target, inductors_us: float | None = None
+    ) -> list[Node]:
+        """`inductors_us` is for the report: the predicted time of what the launch replaces."""
+        outputs = self.surgeon.launch(anchor, candidate, self.spec(candidate, target))
+        [node] = outputs[0].all_input_nodes
+        node.meta[INDUCTORS_US] = inductors_us
+        self.fusion.adopt(node, anchor)
+        self._launched[node] = candidate
+        return outputs
+
+    def kind_of(self, node: Node) -> str | None:
+        """If it is one of our launches."""
+        return self._launched[node].region.kind if node in self._launched else None
+
+    def candidate_of(self, launch: Node) -> Candidate:
+        """With its inputs as they are now."""
+        candidate = self._launched[launch]
+        return replace(candidate, inputs=tuple(launch.args[1][: len(candidate.inputs)]))  # type: ignore[index,arg-type]
 
 
 def as_traced(candidate: Candidate) -> tuple[Region, tuple[int, ...]]:

@@ -25,10 +25,10 @@ def explain(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a tuple of fn's arguments, such as (x,), not a {type(args).__name__}")
     traced = trace(fn, args, kwargs or {}, target_named(target), options)
-    return Report(target, [_describe(spec, line) for spec, line in traced.launches], traced.declined)
+    return Report(target, [_describe(*launch) for launch in traced.launches], traced.declined)
 
 
-def _describe(spec: Spec, source_line: str) -> KernelReport:
+def _describe(spec: Spec, source_line: str, inductors_us: float | None) -> KernelReport:
     variant = pipeline.traced_variant(spec)
     built = pipeline.build(spec, variant, spec.hints)
     call = built.source.call(variant.arguments(spec.hints))
@@ -42,8 +42,14 @@ def _describe(spec: Spec, source_line: str) -> KernelReport:
         source_line=source_line,
         schedule=built.schedule,
         grid=(call.programs, 1, 1),
-        predicted_us=built.predicted_us,
+        predicted_us=built.estimate.us,
+        inductors_us=inductors_us,
+        bound=built.estimate.bound,
+        runners_up=built.runners_up,
         barriers=built.barriers,
         _launch=(built.source, call),
-        **vars(built.resources),
+        assembly=built.resources.assembly,
+        shared_bytes=built.resources.shared_bytes,
+        registers=built.resources.registers,
+        spill_bytes=built.resources.spill_bytes,
     )

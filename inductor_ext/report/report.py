@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from inductor_ext.emit.source import Call, Source
 from inductor_ext.families import Schedule
 from inductor_ext.regions.claims import Declined
+from schedules.cost import Bound
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class KernelReport:
     schedule: Schedule
     grid: tuple[int, int, int]
     predicted_us: float
+    inductors_us: float | None
+    """For a matmul, the predicted time of all that Inductor would launch in its place."""
+    bound: Bound
+    runners_up: tuple[tuple[Schedule, float], ...]
+    """The next best schedules, with their predicted microseconds."""
     barriers: tuple[int, int]
     """How many were inserted, and how many kept."""
     assembly: str = field(repr=False)
@@ -36,7 +42,19 @@ class Report:
     declined: list[Declined]
 
     def __str__(self) -> str:
-        rows = [("kernel", "schedule", "blocks", "shared KiB", "registers", "predicted us", "from")]
+        rows = [
+            (
+                "kernel",
+                "schedule",
+                "blocks",
+                "shared KiB",
+                "registers",
+                "predicted us",
+                "Inductor's",
+                "bound",
+                "from",
+            )
+        ]
         rows += [
             (
                 kernel.name,
@@ -45,6 +63,8 @@ class Report:
                 f"{kernel.shared_bytes / 1024:.0f}",
                 str(kernel.registers),
                 f"{kernel.predicted_us:.1f}",
+                f"{kernel.inductors_us:.1f}" if kernel.inductors_us else "",
+                kernel.bound,
                 kernel.source_line.split(": ")[0].rsplit("/", 1)[-1],
             )
             for kernel in self.kernels

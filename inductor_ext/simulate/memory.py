@@ -127,6 +127,7 @@ class Memory:
 class TensorMemory(Memory):
     def __init__(self, parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], inputs: int) -> None:
         super().__init__(parameters)
+        self._parameters = parameters
         self._buffers = [
             Buffer(parameter, tensor, slot, is_output=slot >= inputs)
             for slot, (parameter, tensor) in enumerate(zip(parameters, tensors, strict=False))
@@ -142,5 +143,6 @@ class TensorMemory(Memory):
         buffer.write(buffer.offsets(addresses, "store"), values)
 
     def check_written(self) -> None:
-        for buffer in self._buffers:
-            buffer.check_written()
+        for buffer, parameter in zip(self._buffers, self._parameters, strict=False):
+            if not parameter.in_place:
+                buffer.check_written()

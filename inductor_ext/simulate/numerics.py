@@ -36,10 +36,11 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
         return _narrowed(_widened(source), type.scalar)
 
     def binary(left: Any, right: Any, op: Any) -> Any:
-        if left.dtype.scalar != tl.bfloat16:
-            return binary_op(left, right, op)
-        result = op(_widened(left), _widened(right))
-        return TensorHandle(result, tl.int1) if result.dtype == bool else _narrowed(result, tl.bfloat16)
+        if left.dtype.scalar == tl.bfloat16:
+            data = op(_widened(left), _widened(right))
+            return TensorHandle(data, tl.int1) if data.dtype == bool else _narrowed(data, tl.bfloat16)
+        result = binary_op(left, right, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def dot(a: Any, b: Any, accumulator: Any, precision: Any, imprecise_steps: Any) -> Any:
         dtype = accumulator.data.dtype

@@ -1,0 +1,72 @@
+"""Where a matmul's operands come from: which are shared, and which are better computed than loaded."""
+
+import math
+from collections.abc import Collection
+from typing import cast
+
+from torch.fx import Node
+
+from inductor_ext.regions.fusion import Fusion, is_elementwise
+from inductor_ext.regions.nodes import fake, hint, is_tensor, op_name, tensor_inputs
+from inductor_ext.regions.reductions import is_reduction
+
+MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_int_mm")
+
+_MOST_PROLOGUE_NODES = 16
+_MOST_PARTNERS = 3
+_MOST_NODES_BETWEEN = 32
+
+
+def operand_positions(anchor: Node) -> tuple[int, int]:
+    return (1, 2) if "add" in op_name(anchor) else (0, 1)
+
+
+def operands_of(anchor: Node) -> list[Node]:
+    return [cast(Node, anchor.args[position]) for position in operand_positions(anchor)]
+
+
+def siblings_of(anchor: Node, fusion: Fusion) -> list[Node]:
+    """The other matmuls of the same left operand, the latest first."""
+    a = operands_of(anchor)[0]
+    users = (user for user in a.users if user is not anchor and op_name(user) in MATMULS)
+    return sorted((x for x in users if operands_of(x)[0] is a and fusion.together(anchor, x)), reverse=True)
+
+
+def partners_of(anchor: Node, members: Collection[Node], fusion: Fusion) -> list[Node]:
+    """Earlier products of the same shape that are computed only to be combined with this one."""
+    between, found = set(members), []
+    pending = {source for node in members if node is not anchor for source in tensor_inputs(node)} - between
+    while pending and len(between) < len(members) + _MOST_NODES_BETWEEN:
+        pending.remove(node := max(pending))
+        private = all(user in between or user.op == "output" for user in node.users)
+        if not (private and is_tensor(node) and fusion.together(anchor, node)):
+            continue
+        if op_name(node) in MATMULS:
+            found.append(node)
+        elif fusion.computable(node) and is_elementwise(node):
+            between.add(node)
+            pending.update(tensor_inputs(node))
+    return sorted(node for node in found[:_MOST_PARTNERS] if node < anchor)
+
+
+def prologue_of(anchor: Node, base: Node, readers: Collection[Node], fusion: Fusion) -> set[Node]:
+    """The pointwise ops that turn one tensor into an operand, if only `readers` need them.
+
+    Those that a matmul's or a reduction's kernel could do in passing are left to it.
+    """
+    absorbed: set[Node] = set()
+    node = base
+    while len(absorbed) < _MOST_PROLOGUE_NODES and fusion.computable(node) and is_elementwise(node):
+        large = [source for source in tensor_inputs(node) if _elements(source) == _elements(node)]
+        private = all(user in absorbed or user in readers for user in node.users)
+        if len(large) != 1 or not private or not fusion.together(anchor, node):
+            return set()
+        absorbed.add(node)
+        node = large[0]
+    source = node.all_input_nodes[0] if op_name(node) == "" and node.all_input_nodes else node
+    has_a_kernel = fusion.computable(node) or op_name(source) in MATMULS or is_reduction(source)
+    return set() if has_a_kernel else absorbed
+
+
+def _elements(node: Node) -> int:
+    return math.prod(map(hint, fake(node).shape)) if is_tensor(node) else 0

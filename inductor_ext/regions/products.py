@@ -1,0 +1,187 @@
+"""Evaluate matmuls, and what lies within a tile of them, at symbolic indices."""
+
+import functools
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from sympy import Expr, Integer, Symbol
+from torch.fx import Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.regions import dtypes
+from inductor_ext.regions.epilogue import REPEAT, WIDEST_GROUP, Epilogue
+from inductor_ext.regions.index import ONE, ZERO, Index, Mask, Space, Within, expand, product
+from inductor_ext.regions.nodes import arguments, fake, op_name
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.reductions import REDUCTIONS, Reducing, operand_of, reduced_dims
+from inductor_ext.regions.region import Dot, Inside, M, N, Position, Swap
+from inductor_ext.regions.scatter import scatter_of
+from inductor_ext.regions.sizes import Sizes
+from inductor_ext.regions.translator import Translator
+from inductor_ext.regions.views import view_source
+
+ACCUMULATED_IN = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "int8": "int32"}
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@dataclass(frozen=True)
+class Operand:
+    node: Node
+    base: Node
+    views: list[Node]
+
+
+@dataclass(frozen=True)
+class Product:
+    a: Operand
+    b: Operand
+    depth: Symbol
+
+
+class ProductTranslator(Translator):
+    def __init__(
+        self,
+        space: Space,
+        sizes: Sizes,
+        epilogue: Epilogue,
+        products: Mapping[Node, Product],
+        absorbed: Collection[Node],
+        rounds_every_op: bool,
+        strides: Mapping[Node, Index],
+    ) -> None:
+        super().__init__(space, sizes, {*absorbed, *epilogue.members}, rounds_every_op, strides)
+        self._epilogue, self._products = epilogue, products
+        # Whoever casts a product, as `nan_to_num` does, has to see the infinity that it overflows to.
+        self.stored = [anchor for anchor in products if _is_cast(anchor)]
+
+    def output(self, node: Node) -> None:
+        index, mask = self._epilogue.members[node]
+        tensor, edges = self.sizes.tensor(node), self.space.edges((M, N))
+        if not (scatter := scatter_of(node, self.sizes)):
+            value = self.value(node, index, mask)
+            copies = range(self._epilogue.space.extents[REPEAT] if any(i.has(REPEAT) for i in index) else 1)
+            indices = (tuple(self._in_copy(i, copy) for i in index) for copy in copies)
+            if any(each.index.has(REPEAT) for each in mask):
+                raise Unsupported("it keeps only some copies of a repeated element")
+            self.store(tensor, value, mask + edges, *indices)
+            return
+        scalars, at, extent = self.scalars, (index[scatter.dim],), tensor.shape[scatter.dim]
+        position = scalars.cast(self.value(scatter.positions, at, mask), "int64")
+        from_end = scalars.apply("add", position, self.add(Position("int64", extent)))
+        position = scalars.apply("where", scalars.apply("lt", position, 0.0), from_end, position)
+        slot = self._subscript(position, extent, at, mask)
+        value = self.value(scatter.values, index, mask)
+        self._destinations.append(scatter.destination)
+        written = tuple(slot if dim == scatter.dim else i for dim, i in enumerate(index))
+        self.store(replace(tensor, in_place=True), value, mask + edges, written)
+
+    def _in_copy(self, i: Expr, copy: int) -> Expr:
+        return self.space.simplify(i.xreplace({REPEAT: Integer(copy)})) if i.has(REPEAT) else i
+
+    def read(self, source: Node, user: Node, index: Index, mask: Mask = ()) -> int:
+        """At a member's own place, going back through a view need not simplify to its source's place."""
+        members = self._epilogue.members
+        if source in members and user in members:
+            own_index, own_mask = members[user]
+            follows = source in self._epilogue.follows.get(user, ()) or any(i.has(REPEAT) for i in index)
+            if follows and index == own_index and set(own_mask) <= set(mask):
+                return self.value(source, members[source][0], mask)
+        return super().read(source, user, index, mask)
+
+    def _evaluate(self, node: Node, index: Index, mask: Mask) -> int:
+        if node in self._products:
+            return self.finished(node, self._scaled(node, self._product_at(node, index, mask), index, mask))
+        reduction = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if reduction in self._epilogue.groups and reduction in self._epilogue.members:
+            field = node.args[1] if node is not reduction else 0
+            return self.finished(node, self._reduced(reduction, index)[field])  # type: ignore[index]
+        return super()._evaluate(node, index, mask)
+
+    def _product_at(self, anchor: Node, index: Index, mask: Mask) -> int:
+        """Another column than a lane's own is found in its tile, or gets a second accumulator."""
+        *rows, column = index
+        *own_rows, own_column = self._epilogue.members[anchor][0]
+        if rows != own_rows or column.free_symbols - {N, *self.sizes.symbols}:
+            raise Unsupported("a consumer reads the product in another row")
+        distances = {0} if column == own_column else _distances(column, mask, self.space.extents[N])
+        if distances <= {0}:
+            return self._dot(anchor, rows, own_column)
+        distance = max(distances)
+        if distances - {0, distance} or distance & (distance - 1) or 2 * distance > WIDEST_GROUP:
+            return self._dot(anchor, rows, column)
+        own = self._dot(anchor, rows, own_column)
+        swapped = self.scalars.add(Swap(self.scalars.dtype(own), (own,), distance))
+        if 0 not in distances:
+            return swapped
+        return self.scalars.apply("where", self.add(Inside((Within(expand(column - N), ONE),))), own, swapped)
+
+    def _dot(self, anchor: Node, rows: Sequence[Expr], column: Expr) -> int:
+        a, b, depth = vars(self._products[anchor]).values()
+        k = ZERO if self.space.extents[depth] == 1 else depth
+        edge = column if column.has(N) or self.space.extents[N] != 1 else N
+        args = (
+            self._operand(a, (*rows, k), (M, depth)),
+            self._operand(b, (*rows[:-1], k, column), (depth, edge)),
+        )
+        dtype = self.scalars.dtype(args[0])
+        tf32 = dtype == "float32" and allows_tf32()
+        return self.scalars.add(Dot(ACCUMULATED_IN[dtype], args, self.space.edges([depth]), tf32, depth))
+
+    def _operand(self, operand: Operand, index: Index, edges: tuple[Expr, Expr]) -> int:
+        mask = tuple(map(Within, edges, self.sizes.shape(operand.node)[-2:]))
+        if operand.base not in self._inside:
+            return self.load(operand.node, index, mask, operand.views)
+        dtype = dtypes.name_of(fake(operand.node).dtype)
+        return self.scalars.cast(self.value(operand.node, index, mask), dtype)
+
+    def _scaled(self, anchor: Node, total: int, index: Index, mask: Mask) -> int:
+        """`beta * addend + alpha * product`. With beta = 0 the addend is not read, so its NaNs stay out."""
+        if "add" not in op_name(anchor):
+            return total
+        named, scalars, pointwise = arguments(anchor), self.scalars, self.pointwise(anchor, index, mask)
+
+        def times(value: int, factor: object) -> int:
+            return value if factor == 1 else scalars.apply("mul", value, pointwise.operand(factor, "float32"))
+
+        total = scalars.constant(0, "float32") if named["alpha"] == 0 else times(total, named["alpha"])
+        if named["beta"] == 0:
+            return total
+        return scalars.apply("add", total, times(pointwise.operand(named["self"], "float32"), named["beta"]))
+
+    def _reduced(self, node: Node, index: Index) -> tuple[int, ...]:
+        if index != self._epilogue.members[node][0]:
+            raise Unsupported("a consumer reads the statistic of other columns")
+        operand, width = operand_of(node), self._epilogue.groups[node]
+        count = product(self.sizes.shape(operand)[dim] for dim in reduced_dims(node))
+        element = self.value(operand, *self._epilogue.members[operand])
+        mask = () if count == width else self.space.edges([N])
+        reducing = Reducing(
+            self.scalars, node, element, self.space.divmod(N, count)[1], count, mask, N, width
+        )
+        return REDUCTIONS[op_name(node)](reducing)
+
+
+def _is_cast(node: Node) -> bool:
+    return any(_is_cast(x) if view_source(x) else op_name(x) == "convert_element_type" for x in node.users)
+
+
+@functools.lru_cache(maxsize=4096)
+def _distances(column: Expr, mask: Mask, extent: Expr) -> set[int]:
+    """Each `n ^ column` where the mask may hold. A column outside the space counts as far away."""
+    if not extent.is_Integer or column.free_symbols - {N}:
+        return {2 * WIDEST_GROUP}
+    n = np.arange(int(extent))
+    used = np.ones_like(n, bool)
+    for condition in mask:
+        if condition.index.free_symbols == {N} and condition.extent.is_Integer:
+            position = evaluate(condition.index, {N: n})
+            used &= (position >= 0) & (position < int(condition.extent))
+    columns = evaluate(column, {N: n}) + 0 * n
+    distances = np.where((columns >= 0) & (columns < len(n)), columns ^ n, 2 * WIDEST_GROUP)
+    return set(np.unique(distances[used]).tolist())
