@@ -15,6 +15,7 @@ import inductor_ext.inductor.lowering  # noqa: F401  (registers the lowering)
 from inductor_ext import pipeline
 from inductor_ext.errors import BuildError, BuildWarning, Unsupported
 from inductor_ext.inductor.autotune import Stopwatch, stopwatch_for
+from inductor_ext.inductor.debug import record_kernels
 from inductor_ext.inductor.settings import compile_threads, source_digest
 from inductor_ext.options import Options
 from inductor_ext.regions import op
@@ -79,6 +80,7 @@ class RegionPass(CustomGraphPass):
         target_of = functools.partial(device_target, options=self._options)
         for declined in take_regions(graph, target_of, self._options, stopwatch_for(graph)):
             log.info("left %s to Inductor: %s (%s)", declined.op, declined.reason, declined.source_line)
+        record_kernels(graph)
 
     def uuid(self) -> str | None:
         """Inductor's caches key on this. None turns them off, as a user's pass without a uuid would."""

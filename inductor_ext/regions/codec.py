@@ -10,12 +10,11 @@ from typing import Any
 import sympy
 
 from inductor_ext.regions.index import Within
+from inductor_ext.regions.naming import words_for
 from inductor_ext.regions.notation import parse, spell
-from inductor_ext.regions.region import Apply, Axis, Reduce, Region, Store, Tensor, Value
+from inductor_ext.regions.region import Axis, Region, Store, Tensor, Value
 
 _RECORDS = {kind.__name__: kind for kind in (Region, Axis, Tensor, Store, Within, *typing.get_args(Value))}
-
-_UNTELLING = ("add", "sub", "mul", "div", "rounded_divide", "neg", "where", "isinf")
 
 
 def encode(data: object) -> Any:
@@ -40,9 +39,6 @@ def decode(data: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def name_of(region: Region) -> str:
-    """Such as `matmul_add_erf_5f3a09c1`: what it does, for profiles, and a hash, for telling it apart."""
-    combiners = [value.combiner for value in region.values if isinstance(value, Reduce)]
-    ops = dict.fromkeys([*combiners, *(value.op for value in region.values if isinstance(value, Apply))])
-    telling = [op for op in ops if op not in _UNTELLING][:3] or list(ops)[:2]
+    """Such as `matmul_bias_gelu_5f3a09c1`: what it does, for profiles, and a hash, for telling it apart."""
     digest = hashlib.sha256(json.dumps(encode(region)).encode()).hexdigest()
-    return "_".join([region.kind, *telling, digest[:8]])
+    return "_".join([region.kind, *words_for(region), digest[:8]])

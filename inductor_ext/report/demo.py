@@ -1,12 +1,10 @@
 """`inductor-ext demo`: compile the toy LLaMA's prefill, and show its kernels, its error and its speed."""
 
-from collections.abc import Callable, Mapping
-
 import torch
 
 from inductor_ext.report import accuracy, llama
+from inductor_ext.report.bench import print_times
 from inductor_ext.report.explain import explain
-from inductor_ext.report.timing import time_interleaved
 from inductor_ext.runtime.devices import chip_of
 from schedules.target import UnsupportedChip, target_for, targets
 
@@ -31,7 +29,7 @@ def demo() -> int:
     _print_errors(errors)
 
     if device == "cuda":
-        print_times({"eager": model, "Inductor": torch.compile(model), "inductor_ext": ours}, tokens)
+        print_times({"eager": model, "Inductor": torch.compile(model), "inductor_ext": ours}, (tokens,))
     else:
         print("\nNothing was timed: the times above are predicted, and only a GPU can measure them.")
     return 0 if errors.acceptable else 1
@@ -61,10 +59,3 @@ def _print_errors(errors: accuracy.Errors) -> None:
     print(f"  eager against float64  {errors.eager_against_float64:.2e}")
     verdict = "passed: within" if errors.acceptable else "FAILED: not within"
     print(f"  {verdict} {accuracy.TIMES_EAGERS_ERROR} times eager's error against float64", flush=True)
-
-
-def print_times(contenders: Mapping[str, Callable[..., torch.Tensor]], tokens: torch.Tensor) -> None:
-    launched, graphed = (time_interleaved(contenders, [(tokens,)], graphed) for graphed in (False, True))
-    print(f"\n{'Measured us per prefill':<24}{'no CUDA graph':>15}{'CUDA graph':>12}")
-    for name in contenders:
-        print(f"  {name:<22}{launched[name].median_us:>15.1f}{graphed[name].median_us:>12.1f}")

@@ -6,7 +6,9 @@ from typing import Any
 from inductor_ext import pipeline
 from inductor_ext.inductor.tracing import trace
 from inductor_ext.regions.op import Spec
-from inductor_ext.report.report import KernelReport, Report
+from inductor_ext.report.records import KernelReport, printable
+from inductor_ext.report.report import Report
+from inductor_ext.report.work import work_of
 from schedules.target import target_named
 
 
@@ -32,13 +34,12 @@ def _describe(spec: Spec, source_line: str, inductors_us: float | None) -> Kerne
     variant = pipeline.traced_variant(spec)
     built = pipeline.build(spec, variant, spec.hints)
     call = built.source.call(variant.arguments(spec.hints))
-    # Equal regions share one text, so the user's line is added here. Escaping keeps it a comment.
-    origin = source_line if source_line.isprintable() else ascii(source_line)
+    # Equal regions share one text, so the user's line is added here.
     return KernelReport(
         name=spec.name,
         kind=spec.region.kind,
         language=built.source.language,
-        source=f"# from {origin}\n{built.source.text}",
+        source=f"# from {printable(source_line)}\n{built.source.text}",
         source_line=source_line,
         schedule=built.schedule,
         grid=(call.programs, 1, 1),
@@ -47,6 +48,7 @@ def _describe(spec: Spec, source_line: str, inductors_us: float | None) -> Kerne
         bound=built.estimate.bound,
         runners_up=built.runners_up,
         barriers=built.barriers,
+        _work=work_of(variant.region, variant.arguments(spec.hints)),
         _launch=(built.source, call),
         assembly=built.resources.assembly,
         shared_bytes=built.resources.shared_bytes,

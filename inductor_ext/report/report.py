@@ -1,37 +1,16 @@
 """The result of `explain`."""
 
-from dataclasses import dataclass, field
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
 
-from inductor_ext.emit.source import Call, Source
 from inductor_ext.families import Schedule
 from inductor_ext.regions.claims import Declined
-from schedules.cost import Bound
-
-
-@dataclass(frozen=True)
-class KernelReport:
-    """One launch. The assembly and the resources are read from the compiled binary."""
-
-    name: str
-    kind: str
-    language: str
-    source: str = field(repr=False)
-    source_line: str
-    schedule: Schedule
-    grid: tuple[int, int, int]
-    predicted_us: float
-    inductors_us: float | None
-    """For a matmul, the predicted time of all that Inductor would launch in its place."""
-    bound: Bound
-    runners_up: tuple[tuple[Schedule, float], ...]
-    """The next best schedules, with their predicted microseconds."""
-    barriers: tuple[int, int]
-    """How many were inserted, and how many kept."""
-    assembly: str = field(repr=False)
-    shared_bytes: int
-    registers: int
-    spill_bytes: int
-    _launch: tuple[Source, Call] = field(repr=False)
+from inductor_ext.report.page import page
+from inductor_ext.report.records import KernelReport
+from inductor_ext.report.table import table
+from schedules.target import target_named
 
 
 @dataclass(frozen=True)
@@ -42,37 +21,33 @@ class Report:
     declined: list[Declined]
 
     def __str__(self) -> str:
-        rows = [
-            (
-                "kernel",
-                "schedule",
-                "blocks",
-                "shared KiB",
-                "registers",
-                "predicted us",
-                "Inductor's",
-                "bound",
-                "from",
-            )
-        ]
-        rows += [
-            (
-                kernel.name,
-                str(kernel.schedule),
-                str(kernel.grid[0]),
-                f"{kernel.shared_bytes / 1024:.0f}",
-                str(kernel.registers),
-                f"{kernel.predicted_us:.1f}",
-                f"{kernel.inductors_us:.1f}" if kernel.inductors_us else "",
-                kernel.bound,
-                kernel.source_line.split(": ")[0].rsplit("/", 1)[-1],
-            )
-            for kernel in self.kernels
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.kernels else []
-        declined = [
-            f"left {each.op} to Inductor: {each.reason} ({each.source_line})" for each in self.declined
-        ]
-        summary = f"{self.target}: {len(self.kernels)} launches of ours, {len(self.declined)} ops declined"
-        return "\n".join([summary, *table, *declined])
+        return table(self.target, self.kernels, self.declined)
+
+    def to_json(self) -> str:
+        """Every field but the assembly, with each launch's operations and bytes."""
+        data = {
+            "target": self.target,
+            "shared_bytes_limit": target_named(self.target).chip.shared_bytes_per_block,
+            "kernels": [_kernel_data(kernel) for kernel in self.kernels],
+            "declined": [dataclasses.asdict(each) for each in self.declined],
+        }
+        # JSON has no infinity, which is the time of a schedule that the cost model cannot price.
+        return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2)
+
+    def to_html(self) -> str:
+        """One page that needs no network and runs no script."""
+        return page(target_named(self.target), self.kernels, self.declined)
+
+
+def _kernel_data(kernel: KernelReport) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(kernel).items() if key != "assembly" and key[0] != "_"}
+    return fields | {
+        "schedule": _schedule_data(kernel.schedule),
+        "runners_up": [{"schedule": _schedule_data(x), "predicted_us": us} for x, us in kernel.runners_up],
+        "operations": kernel._work.operations,
+        "moved_bytes": kernel._work.moved_bytes,
+    }
+
+
+def _schedule_data(schedule: Schedule) -> dict[str, Any]:
+    return {"summary": str(schedule), **dataclasses.asdict(schedule)}

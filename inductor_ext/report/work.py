@@ -1,0 +1,80 @@
+"""Count the operations and the bytes that a launch needs, whatever its schedule."""
+
+import collections
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sympy import Expr, Symbol
+
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.problems import describe_matmul
+from inductor_ext.regions.region import BATCH, Apply, Dot, Load, M, Reduce, Region, Store, Tensor, expressions
+from schedules.units import ITEM_BYTES
+
+
+@dataclass(frozen=True)
+class Work:
+    operations: int
+    """A matmul's multiplications and additions in its products, or else every op on every element."""
+    moved_bytes: int
+    """Each element that is read or written counts once, as if the caches were perfect."""
+    arithmetic: str
+    """The dtype, as targets name it, whose peak rate applies."""
+
+
+def work_of(region: Region, sizes: tuple[int, ...]) -> Work:
+    counter = _Counter(region, sizes)
+    if not region.dots:
+        ops = (value for value in region.values if isinstance(value, Apply | Reduce))
+        return Work(sum(counter.points(counter.axes(x.args)) for x in ops), counter.moved_bytes(), "float32")
+    problem = describe_matmul(region, sizes)
+    return Work(
+        sum(2 * counter.points((BATCH, M, dot.column, dot.depth)) for dot in region.dots.values()),
+        counter.moved_bytes(),
+        "tf32" if problem.tf32 and problem.dtype == "float32" else problem.dtype,
+    )
+
+
+class _Counter:
+    def __init__(self, region: Region, sizes: tuple[int, ...]) -> None:
+        self._region, self._space, self._sizes = region, region.space, region.bind(sizes)
+        self._extents = {axis.symbol: self._number(axis.extent) for axis in region.axes}
+        self._varies_along: list[set[Symbol]] = []
+        for value in region.values:
+            axes = self.axes(value.args, (value.address,) if isinstance(value, Load) else expressions(value))
+            if isinstance(value, Dot | Reduce):
+                axes.discard(value.depth if isinstance(value, Dot) else value.axis)
+            self._varies_along.append(axes)
+
+    def axes(self, values: Iterable[int], indices: Iterable[Expr] = ()) -> set[Symbol]:
+        """Those that any of these values or indices varies along."""
+        named = {symbol for index in indices for symbol in index.free_symbols if symbol in self._extents}
+        return named.union(*(self._varies_along[position] for position in values))
+
+    def points(self, axes: Iterable[Symbol]) -> int:
+        return math.prod(self._extents[axis] for axis in axes)
+
+    def moved_bytes(self) -> int:
+        touched: dict[tuple[int, bool, Tensor], dict[Expr, int]] = collections.defaultdict(dict)
+        for access in self._region.accesses:
+            position = access.input if isinstance(access, Load) else access.output
+            key = position, isinstance(access, Load), self._region.tensor_of(access)
+            touched[key][access.address] = self._addresses(access)
+        return sum(
+            ITEM_BYTES[tensor.dtype] * min(sum(counts.values()), self._elements(tensor))
+            for (_, _, tensor), counts in touched.items()
+        )
+
+    def _addresses(self, access: Load | Store) -> int:
+        """No more than the points that it runs at, nor than the values that its address's terms take."""
+        spans = (self._space.bounds(varying) for varying in self._space.terms(access.address))
+        values = math.prod(self._number(span[1] - span[0]) + 1 if span else math.inf for span in spans)
+        return int(min(self.points(self.axes(access.args, (access.address,))), values))
+
+    def _elements(self, tensor: Tensor) -> int:
+        dimensions = zip(tensor.shape, tensor.strides, strict=True)
+        return math.prod(self._number(extent) for extent, stride in dimensions if stride != 0)
+
+    def _number(self, size: Expr) -> int:
+        return evaluate(size, self._sizes)
