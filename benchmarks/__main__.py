@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from benchmarks import records, runner
-from benchmarks.parts import NUMERICS, PARTS
+from benchmarks.parts import NUMERICS, PARTS, SANITISER
 from benchmarks.summary import summary
 
-_NAMES = [NUMERICS, *PARTS]
+_NAMES = [NUMERICS, *PARTS, SANITISER]
 
 
 def main(argv=None):
@@ -25,17 +25,19 @@ def main(argv=None):
 
     rehearsal, out = arguments.rehearse, _folder(arguments)
     names = arguments.parts or _NAMES
-    timed = [name for name in names if name != NUMERICS]
+    timed = [name for name in names if name in PARTS]
     runs = {NUMERICS: runner.numerics_arguments(rehearsal)} if NUMERICS in names else {}
     # Starting a process for each part would take most of a rehearsal's time.
     for parts in [timed] if rehearsal and timed else [[name] for name in timed]:
         runs[", ".join(parts)] = runner.suite_arguments(parts, out, rehearsal)
+    if SANITISER in names:
+        runs[SANITISER] = runner.sanitiser_arguments(rehearsal)
 
     shared = ["-k", arguments.k, *["--resume"] * arguments.resume]
     failed = []
     for title, pytest_arguments in runs.items():
         print(f"\n== {title}" + " (rehearsal: not measurements)" * rehearsal, flush=True)
-        if not runner.run_pytest([*pytest_arguments, *shared], out, rehearsal):
+        if not runner.run_pytest([*pytest_arguments, *shared], out, rehearsal, sanitise=title == SANITISER):
             failed.append(title)
     print(f"\n{summary(out)}\nThe results are in {out}")
     if failed:

@@ -19,3 +19,5 @@ class Case:
     """For our backend alone."""
     launches: int | None = None
     """How many launches every compiler makes, if that is known. It adds the host time per launch."""
+    trains: bool = False
+    """The function is a module, and each call also runs the backward pass from its result."""

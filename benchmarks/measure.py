@@ -39,7 +39,7 @@ def measure(case, rehearsal):
     with where:
         fn, args = case.function(), case.inputs()
     options = {**case.options, "simulate": "h100"} if rehearsal else dict(case.options)
-    ready, results = _prepare(fn, args, options)
+    ready, results = _prepare(fn, args, options, _training(fn) if case.trains else lambda each: each)
 
     moved_bytes = _bytes([args, fn(*args)])
     sets = min(math.ceil(_TIMES_L2 * device.l2_bytes() / moved_bytes), _MOST_INPUT_SETS)
@@ -68,14 +68,30 @@ def measure(case, rehearsal):
     return record | {"contenders": results}
 
 
-def _prepare(fn, args, options):
+def _training(model):
+    """Turns the model, compiled or not, into a training step without an optimiser."""
+
+    def step_of(forward):
+        @torch.enable_grad()
+        def step(*args):
+            result = forward(*args)
+            result.backward(result.detach())
+            model.zero_grad()
+            return result.detach()
+
+        return step
+
+    return step_of
+
+
+def _prepare(fn, args, options, step_of):
     """The contenders that compiled, and what each one's first calls showed."""
     eager, exact = tree_leaves(fn(*args)), tree_leaves(accuracy.in_float64(fn, args))
     ready, results = {}, {}
     for name, compile_for in CONTENDERS.items():
         began = time.perf_counter()
         try:
-            contender = compile_for(fn, options)
+            contender = step_of(compile_for(fn, options))
             with launches() as seen:
                 got = tree_leaves(contender(*args))
         except Exception:

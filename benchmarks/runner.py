@@ -30,6 +30,11 @@ def numerics_arguments(rehearsal):
     return [*arguments, "-n", str(min(os.cpu_count(), _MOST_WORKERS))] if _has_plugin("xdist") else arguments
 
 
+def sanitiser_arguments(rehearsal):
+    arguments = ["tests/ir/test_hopper.py", "tests/ir/test_nested.py", "-m", "numerical"]
+    return [*arguments, "--collect-only", "-qq"] if rehearsal else arguments
+
+
 def suite_arguments(parts, out, rehearsal):
     arguments = ["benchmarks", *(f"--part={part}" for part in parts)]
     if parts != [CALIBRATION] and _has_plugin("benchmark", "pytest_benchmark"):
@@ -42,7 +47,7 @@ def _has_plugin(name, module=None):
     return not disabled and importlib.util.find_spec(module or name) is not None
 
 
-def run_pytest(arguments, out, rehearsal):
+def run_pytest(arguments, out, rehearsal, sanitise=False):
     """Whether it ended in time and no test failed."""
     command = [
         sys.executable,
@@ -64,6 +69,8 @@ def run_pytest(arguments, out, rehearsal):
                 "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
                 "TRITON_CACHE_DIR": f"{caches}/triton",
             }
+        if sanitise:
+            variables |= {"TRITON_INSTRUMENTATION_MODE": "consan", "CUDA_LAUNCH_BLOCKING": "1"}
         status = run_limited(command, os.environ | variables, LIMIT_SECONDS)
     return status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 

@@ -1,9 +1,10 @@
 """The speeds to reach on an H100. Every score is a ratio, and higher is better for us."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.records import MODES, NO_GRAPH
+from benchmarks.records import CUDA_GRAPH, MODES, NO_GRAPH
 
 
 def speedup(record, mode, over="inductor"):
@@ -23,6 +24,17 @@ def _tagged(tag):
     return lambda record: tag in record["tags"]
 
 
+def _has_default_options(record):
+    return not any(tag in ("launches", "barriers") or tag.startswith("gluon") for tag in record["tags"])
+
+
+def _compile_speedup(record, mode):
+    return (
+        record["contenders"]["max-autotune"]["compile_seconds"]
+        / record["contenders"]["ours"]["compile_seconds"]
+    )
+
+
 def _makes_no_padded_copy(record):
     return "copy" not in record["contenders"]["ours"].get("our_launches", ())
 
@@ -37,6 +49,21 @@ class Target:
     """Whether the worst case must reach the goal, or only the geometric mean."""
     modes: tuple[str, ...] = MODES
 
+
+_over_max_autotune = functools.partial(speedup, over="max-autotune")
+
+_MODEL_GOALS = {
+    "toy-prefill-short": 2.0,
+    "135m-prefill-short": 1.8,
+    "135m-prefill-long": 1.4,
+    "1b-prefill-short": 1.2,
+    "1b-prefill-long": 1.12,
+    "8b-prefill-short": 1.05,
+    "8b-prefill-long": 1.05,
+    "135m-decoding": 1.6,
+    "1b-decoding": 1.2,
+    "training": 1.0,
+}
 
 TARGETS = (
     Target("unaligned matmuls, over Inductor", _tagged("unaligned"), speedup, 1.42),
@@ -62,4 +89,22 @@ TARGETS = (
     ),
     Target("all reductions, over Inductor", _tagged("reduction"), speedup, 0.97, in_every_case=True),
     Target("a few long rows, over Inductor", _tagged("long-rows"), speedup, 1.3),
+    Target("Gluon, plain, over cuBLAS", _tagged("gluon-plain"), speedup, 0.97, in_every_case=True),
+    Target("Gluon with bias + GELU, over Inductor", _tagged("gluon-fused"), speedup, 1.15),
+    Target(
+        "skinny matmuls, share of copy bandwidth",
+        _tagged("skinny"),
+        bandwidth_share,
+        0.85,
+        in_every_case=True,
+    ),
+    Target("default options, over Inductor", _has_default_options, speedup, 0.97, in_every_case=True),
+    Target("default options, over max-autotune", _has_default_options, _over_max_autotune, 1.0),
+    Target(
+        "compile time, max-autotune's / ours", _has_default_options, _compile_speedup, 5.0, modes=(NO_GRAPH,)
+    ),
+    *(
+        Target(f"LLaMA {tag}, over Inductor", _tagged(tag), speedup, goal, modes=(CUDA_GRAPH,))
+        for tag, goal in _MODEL_GOALS.items()
+    ),
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_ext.ir.copy import build_copy
-from inductor_ext.ir.hopper import build_hopper_matmul, operand_descriptors
+from inductor_ext.ir.hopper import build_hopper_matmul
 from inductor_ext.ir.matmul import build_matmul
 from inductor_ext.ir.nested import build_nested_reduction
 from inductor_ext.ir.program import Program
@@ -13,6 +13,7 @@ from inductor_ext.ir.reduction import build_reduction
 from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.problems import describe_copy, describe_matmul, describe_reduction
 from inductor_ext.regions.region import PART, Region
+from inductor_ext.regions.tma import operand_descriptors
 from schedules import copy, cost, fitting, hopper, reduction
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule

@@ -17,8 +17,9 @@ gain is the model's word against a tuned library, and where arithmetic is the li
 _UNFITTED_MARGIN = 0.9
 """A further factor, for a GPU whose constants are borrowed."""
 
-_BUFFER_MARGIN = 1.1
-"""Copies and partial products cost memory too, so they have to win by this factor."""
+_COPY_MARGIN, _SPLIT_MARGIN = 1.1, 1.3
+"""Both cost memory too, so they have to win by these factors. The model is also known to overprice a few
+blocks with a long K, which is what a split is compared with."""
 _MOST_SPLITS, _SHORTEST_PIECE = 64, 256
 PIECE_GRANULE = 128
 """The pieces of a split K are multiples of this, which keeps their steps whole."""
@@ -115,7 +116,9 @@ def _copies_us(problem: Matmul, copies: tuple[bool, bool], target: Target) -> fl
 
 
 def _best(plans: list[Plan]) -> Plan:
-    return min(plans, key=lambda x: x.predicted_us * (_BUFFER_MARGIN if any(x.copies) or x.splits > 1 else 1))
+    return min(
+        plans, key=lambda x: x.predicted_us * _COPY_MARGIN ** any(x.copies) * _SPLIT_MARGIN ** (x.splits > 1)
+    )
 
 
 def worth_taking(ours: Plan, inductors_us: float, fuses: bool, target: Target) -> bool:

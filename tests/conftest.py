@@ -5,6 +5,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 import pytest
 import torch
+import triton
 
 import inductor_ext  # noqa: F401  (registers the backend in a checkout that is not installed)
 
@@ -34,3 +35,12 @@ def uncached():
 def unsplit(uncached, monkeypatch):
     """Plan a few rows as if there were many, which would take long to simulate."""
     monkeypatch.setattr("schedules.reduction.column_splits", lambda problem, target: 1)
+
+
+@pytest.fixture(autouse=True)
+def scratch_for_the_sanitiser():
+    """Instrumented kernels keep their records in global memory, which Triton asks its caller for."""
+    if triton.knobs.compilation.instrumentation_mode:
+        triton.set_allocator(
+            lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda")
+        )

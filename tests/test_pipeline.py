@@ -51,7 +51,7 @@ def test_a_fused_layer_fits(target, shape):
 
 
 def test_float32_without_tf32_compiles_to_fma():
-    [kernel] = explain_layer(1024, 1024, 1024, dtype=F32).kernels
+    [kernel] = explain_layer(2048, 2048, 1024, dtype=F32).kernels
     assert "fma.rn.f32" in kernel.assembly
     assert "mma" not in kernel.assembly.replace("matmul", "")
     assert kernel.spill_bytes == 0

@@ -1,5 +1,7 @@
 """A matmul and the elementwise work after it."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 
@@ -18,16 +20,29 @@ def scale_silu(x, weight, scale):
     return F.silu(F.linear(x, weight) * scale)
 
 
-def matmul(fn, m, n, k, layout="nt", dtype=torch.float16):
+def plain(x, weight, bias):
+    return F.linear(x, weight)
+
+
+def bias_gelu(x, weight, bias):
+    return F.gelu(F.linear(x, weight, bias))
+
+
+def int8_weights(x, weight, scale):
+    return F.linear(x, weight.to(x.dtype)) * scale
+
+
+def matmul(fn, m, n, k, layout="nt", dtype=torch.float16, tags=None):
     """The weight is stored [N, K] in the layout "nt", as `nn.Linear` has it, and [K, N] in "nn"."""
 
     def inputs():
         weight = torch.randn(n, k, dtype=dtype) if layout == "nt" else torch.randn(k, n, dtype=dtype).t()
         residual = [torch.randn(m, n, dtype=dtype)] if fn is bias_gelu_residual else []
-        return torch.randn(m, k, dtype=dtype), weight * k**-0.5, torch.randn(n, dtype=dtype), *residual
+        weight = (weight * 20).to(torch.int8) if fn is int8_weights else weight * k**-0.5
+        return torch.randn(m, k, dtype=dtype), weight, torch.randn(n, dtype=dtype), *residual
 
     name = f"{fn.__name__}-{m}x{n}x{k}-{layout}-{str(dtype).removeprefix('torch.')}"
-    return Case(name, lambda: fn, inputs, ("unaligned" if n % 16 or k % 16 else "aligned",))
+    return Case(name, lambda: fn, inputs, tags or ("unaligned" if n % 16 or k % 16 else "aligned",))
 
 
 UNALIGNED = (
@@ -50,4 +65,28 @@ ALIGNED = (
     matmul(scale_silu, 2048, 8192, 2048, dtype=torch.bfloat16),
     matmul(scale_silu, 512, 1536, 576),
     matmul(bias_gelu_residual, 256, 256, 256),
+)
+SKINNY = (
+    *(
+        matmul(fn, m, n, k, dtype=torch.bfloat16, tags=("skinny", "memory-bound"))
+        for fn, m in ((plain, 1), (plain, 16), (int8_weights, 4))
+        for n, k in ((4096, 4096), (14336, 4096), (4096, 14336))
+    ),
+    matmul(plain, 256, 256, 65536, tags=("long-k",)),
+    matmul(bias_relu, 64, 768, 16384, "nn", tags=("long-k",)),
+)
+
+
+def in_gluon(case, barriers="pruned"):
+    options = {"gluon": True, "claim": "all", "barriers": barriers}
+    return replace(case, name=f"gluon-{barriers}-{case.name}", options=options)
+
+
+GLUON = (
+    *(in_gluon(matmul(plain, 8192, 8192, k, tags=("gluon-plain",))) for k in (2048, 4096, 16384)),
+    *(in_gluon(matmul(bias_gelu, 8192, 8192, k, tags=("gluon-fused",))) for k in (512, 1024)),
+    *(
+        in_gluon(matmul(bias_gelu_residual, 1000, 1000, 1000, tags=("barriers",)), barriers)
+        for barriers in ("pruned", "pessimistic")
+    ),
 )

@@ -19,27 +19,12 @@ from inductor_ext.ir.program import Barrier, Bound, MmaLayout, Program, Type, Va
 from inductor_ext.ir.tiles import Frame, Tiles
 from inductor_ext.ir.tiling import Point, Tiling
 from inductor_ext.regions.index import Remainder, ceiling, symbol
-from inductor_ext.regions.region import BATCH, K, Load, M, N, Reduce, Region, Swap
-from inductor_ext.regions.tma import Descriptor, describe_access
+from inductor_ext.regions.region import BATCH, K, M, N, Region
+from inductor_ext.regions.tma import Descriptor, describe_access, operand_descriptors
 from schedules.hopper import PRODUCER_REGISTERS, RingSchedule
 from schedules.units import ITEM_BYTES
 
 _MMA_DEPTH_BYTES = 32
-
-
-def operand_descriptors(region: Region) -> tuple[Descriptor, Descriptor] | None:
-    """None unless the region is one product whose operands TMA can load and wgmma can read."""
-    if len(region.dots) > 1 or any(isinstance(value, Reduce | Swap) for value in region.values):
-        return None
-    [dot] = region.dots.values()
-    a, b = (region.values[arg] for arg in dot.args)
-    if not (isinstance(a, Load) and isinstance(b, Load)) or (a.dtype == "float32" and not dot.tf32):
-        return None
-    # Only 16-bit operands can be transposed on their way to the tensor cores.
-    orders = 2 if ITEM_BYTES[a.dtype] == 2 else 1
-    first = describe_access(region, a, *((M, K), (K, M))[:orders])
-    second = describe_access(region, b, *((N, K), (K, N))[:orders])
-    return (first, second) if first and second else None
 
 
 def build_hopper_matmul(region: Region, schedule: RingSchedule, wide: bool) -> Program:

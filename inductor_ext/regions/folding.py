@@ -12,6 +12,7 @@ from inductor_ext.regions.norms import Handover, commuted, handed_over, has_raw_
 from inductor_ext.regions.passes_over_rows import Passes
 from inductor_ext.regions.problems import describe_matmul, describe_reduction
 from inductor_ext.regions.region import Load, M
+from inductor_ext.regions.tma import operand_descriptors
 from inductor_ext.regions.translator import Candidate
 from inductor_ext.regions.workspace import (
     INDUCTORS_US,
@@ -20,7 +21,7 @@ from inductor_ext.regions.workspace import (
     Workspace,
     as_traced,
 )
-from schedules import reduction
+from schedules import hopper, reduction
 from schedules.matmul import NothingFits
 from schedules.planning import plan_ours
 from schedules.target import Target
@@ -50,8 +51,13 @@ class Folding:
         self._inlined = inlined(candidate, results[0], workspace.candidate_of(consumer))
 
     def _is_matmul(self, node: Node) -> bool:
+        """One that is free to take on more. Hopper's persistent kernel has no prologue and no reductions."""
         workspace = self._workspace
-        return workspace.kind_of(node) == "matmul" and workspace.fusion.together(self._norm, node)
+        if workspace.kind_of(node) != "matmul" or not workspace.fusion.together(self._norm, node):
+            return False
+        region, sizes = as_traced(workspace.candidate_of(node))
+        persistent = workspace.options.gluon and hopper.applies(describe_matmul(region, sizes), self._target)
+        return not (persistent and operand_descriptors(region))
 
     def fold(self) -> None:
         folds = [fold for fold in self._folds() if self._holds_for_many_rows(fold)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sympy import Expr, Symbol
 
 from inductor_ext.regions.index import ONE, ZERO, ceiling, expand, known_divisor, known_nonnegative
-from inductor_ext.regions.region import BATCH, Load, Region, Store
+from inductor_ext.regions.region import BATCH, K, Load, M, N, Reduce, Region, Store, Swap
 from schedules.units import ITEM_BYTES, VECTOR_BYTES
 
 
@@ -51,3 +51,18 @@ def describe_access(
             position = access.input if isinstance(access, Load) else len(region.inputs) + access.output
             return Descriptor(position, axes, offset, shape, tuple(map(expand, steps)))
     return None
+
+
+def operand_descriptors(region: Region) -> tuple[Descriptor, Descriptor] | None:
+    """None unless the region is one product whose operands TMA can load and wgmma can read."""
+    if len(region.dots) > 1 or any(isinstance(value, Reduce | Swap) for value in region.values):
+        return None
+    [dot] = region.dots.values()
+    a, b = (region.values[arg] for arg in dot.args)
+    if not (isinstance(a, Load) and isinstance(b, Load)) or (a.dtype == "float32" and not dot.tf32):
+        return None
+    # Only 16-bit operands can be transposed on their way to the tensor cores.
+    orders = 2 if ITEM_BYTES[a.dtype] == 2 else 1
+    first = describe_access(region, a, *((M, K), (K, M))[:orders])
+    second = describe_access(region, b, *((N, K), (K, N))[:orders])
+    return (first, second) if first and second else None

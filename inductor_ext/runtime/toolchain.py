@@ -68,5 +68,6 @@ def compile_source(source: Source, chip: Chip) -> Any:
             "enable_fp_fusion": source.contracts,
             "debug": ".device_assert(" in source.text,
             "sanitize_overflow": False,
+            "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
         },
     )

@@ -87,10 +87,10 @@ def test_a_region_that_fails_to_build_warns_and_the_others_stay_ours():
     def fn(x, w):
         return ((x @ w).cosh() @ w).relu()
 
-    def write(name, *rest, real=pipeline.write):
-        if "cosh" in name:
+    def write(spec, *rest, real=pipeline.write):
+        if "cosh" in spec.name:
             raise RuntimeError("the compiler crashed")
-        return real(name, *rest)
+        return real(spec, *rest)
 
     args = randn(16, 16, std=0.5), weight(16, 16)
     with mock.patch.object(pipeline, "write", write), inductors_kernels():

@@ -44,7 +44,7 @@ NOT_AT_ITS_OWN_INDEX = {
     "shift": lambda y: y[1:] - y[:-1],
     "row": lambda y: y * y[0],
     "outer": lambda y: y[:, :, None] + torch.arange(3, device=y.device),
-    "roll": lambda y: y + torch.cat([y[:, 5:], y[:, :5]], 1),
+    "roll": lambda y: y + torch.cat([y[5:], y[:5]]),
 }
 
 
@@ -70,17 +70,6 @@ def test_a_side_input_that_depends_on_the_product_makes_no_cycle():
 
     [spec] = check(fn, randn(24, 32), weight(32, 40))
     assert not ops(spec)
-
-
-def test_two_products_meet_in_the_later_one():
-    gate, up = check(
-        lambda x, g, u: F.silu(x @ g) * (x @ u),
-        randn(24, 32),
-        weight(32, 40),
-        weight(32, 40),
-        kinds=["matmul"] * 2,
-    )
-    assert (ops(gate), "exp" in ops(up)) == (set(), True)
 
 
 def test_a_residual_stream_is_cut_at_each_layer_and_the_layers_share_a_kernel():

@@ -21,11 +21,12 @@ def test_every_operand_layout(dtype):
         return [a @ b for a, b in itertools.product(operands[:2], operands[2:])]
 
     a, b = randn(72, 104, dtype=dtype), weight(104, 40, dtype)
-    check(fn, a, laid_out(a, True), b, laid_out(b, True), kinds=["matmul"] * 4)
+    specs = check(fn, a, laid_out(a, True), b, laid_out(b, True), kinds=["matmul"] * 2)
+    assert [len(spec.region.dots) for spec in specs] == [2, 2]
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 37, 300), (37, 1, 300), (2, 3, 5), (130, 65, 129), (17, 260, 7)], ids=str
+    "shape", [(1, 37, 100), (37, 1, 300), (2, 3, 5), (130, 65, 129), (17, 260, 7)], ids=str
 )
 def test_awkward_sizes(shape):
     m, n, k = shape

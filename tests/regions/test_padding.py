@@ -61,7 +61,7 @@ def test_an_aligned_matmul_has_no_masks_and_an_odd_k_none_in_its_loop():
 
 
 def test_a_tiny_operand_is_not_worth_a_copy():
-    assert plan_ours(Matmul(128, 256, 23, b_strides=(1, 23)), H100).copies == (False, False)
+    assert plan_ours(Matmul(128, 256, 23, b_strides=(1, 23)), H100, may_copy=True).copies == (False, False)
 
 
 def test_siblings_share_a_copy():
@@ -78,13 +78,13 @@ def test_an_intermediate_is_written_aligned_instead_of_copied():
 
     first, second = check(mlp, randn(2, 9, 32), weight(32, 67), weight(67, 24), kinds=["matmul"] * 2)
     assert first.region.outputs[0].strides == second.region.inputs[0].strides == (9 * 72, 72, 1)
-    [alone] = check(lambda x, w: x.exp() @ w, randn(9, 67), weight(67, 24))
+    [alone] = check(lambda x, y, w: (x * y) @ w, randn(9, 67), randn(9, 67), weight(67, 24))
     assert alone.region.inputs[0].strides == (72, 1)
 
 
 def always_copying():
     """Copies pay only at sizes that take long to simulate."""
-    return mock.patch.object(claims, "plan_ours", lambda problem, target: Plan(0, (True, True)))
+    return mock.patch("inductor_ext.regions.choices.plan_ours", lambda *problem: Plan(0, (True, True)))
 
 
 @contextlib.contextmanager
@@ -95,7 +95,7 @@ def always_padding_for_the_library():
 
     with (
         mock.patch.object(claims, "plan_library", as_if_large),
-        mock.patch.object(claims, "worth_taking", lambda *plans: False),
+        mock.patch("inductor_ext.regions.choices.worth_taking", lambda *plans: False),
     ):
         yield
 

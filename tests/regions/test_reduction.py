@@ -164,6 +164,19 @@ def test_a_comparison_with_the_maximum_finds_it():
     check(lambda x, y: (z := x * y) == z.amax(-1, keepdim=True), x, y, kinds=ONE)
 
 
+def test_the_value_of_a_minimum_with_its_index_is_one_of_the_elements():
+    check(lambda x: ((y := x * 0.3) - y.min(1, keepdim=True).values).sqrt(), randn(16, 32), kinds=ONE)
+
+
+def test_a_comparison_of_a_scalar_meets_a_tile():
+    check(lambda x: (x > 0) & (x.max() > 0), randn(48, 9), kinds=ONE)
+
+
+def test_reductions_that_wait_for_each_other_each_spread_over_the_chip():
+    report = explain(lambda w: (w - w.mean()).abs().mean(), (meta(4096, 4096),))
+    assert [kernel.grid[0] > 132 for kernel in report.kernels] == [True, False, True, False]
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="a failed assertion on a GPU ends the process's use of it")
 def test_a_target_out_of_range_is_an_error():
     with pytest.raises(RuntimeError, match="index out of bounds"):
@@ -177,6 +190,8 @@ def test_a_target_out_of_range_is_an_error():
         (lambda x: F.dropout(x.softmax(-1)), 512, "inductor_random"),
         (lambda x: x.softmax(-1).to(torch.float8_e4m3fn), 512, "convert_element_type"),
         (lambda x: x.copy_(x.softmax(-1)), 512, "copy_"),
+        (lambda x: torch.cat([x.softmax(-1), x]), 512, "cat"),
+        (lambda x: x.repeat(1, 2).sum(-1), 512, "repeat"),
     ],
 )
 def test_what_would_cost_a_launch_that_inductor_saves_is_declined(fn, columns, reason):

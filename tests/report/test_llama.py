@@ -17,7 +17,9 @@ def test_by_default_every_linear_layer_of_the_toy_runs_in_our_kernels():
     with launches() as seen:
         logits = torch.compile(model, backend="inductor_ext", options={"simulate": "h100"})(tokens)
     linear_layers = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
-    assert sum(spec.region.kind == "matmul" for spec in seen) == linear_layers == 22
+    assert sum(len(spec.region.dots) for spec in seen) == linear_layers == 22
+    # The first norm reads the embedding. Each layer has four launches beside attention.
+    assert [spec.region.kind for spec in seen] == ["reduction"] + ["matmul"] * 13
     assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
 
 

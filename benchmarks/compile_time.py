@@ -1,0 +1,94 @@
+"""Time a cold compile, and our pass within it, on the stand-in device. No GPU is needed."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import tempfile
+import time
+from unittest import mock
+
+import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from inductor_ext import explain
+from inductor_ext.inductor import graph_pass
+from inductor_ext.report import llama
+from tests.support import stand_in_device
+from tests.support.stand_in_process import Process
+
+_TOKENS = 128
+
+
+def _model(layers, device):
+    config = dataclasses.replace(llama.SIZES["135m"], layers=layers, vocabulary=1024)
+    return llama.build(config, device), torch.zeros(1, _TOKENS, dtype=torch.int64, device=device)
+
+
+class _Compiled(Exception):
+    """Raised by the first launch, since only the compile is timed."""
+
+
+def _cold_seconds(backend, layers):
+    """Each of Inductor's kernels is compiled in one configuration, and none is loaded or timed."""
+    stand_in_device.install()
+
+    def compile_first_config(autotuner, *args, **kwargs):
+        autotuner._precompile_config(autotuner.configs[0])
+
+    model, tokens = _model(layers, "cpu")
+    began = time.process_time() + _children_seconds()
+    with (
+        mock.patch.object(CachingAutotuner, "precompile", compile_first_config),
+        mock.patch.object(stand_in_device.RECORDER, "kernel", side_effect=_Compiled),
+        contextlib.suppress(_Compiled),
+    ):
+        torch.compile(model, backend=backend)(tokens)
+    return time.process_time() + _children_seconds() - began
+
+
+def _children_seconds():
+    return sum(os.times()[2:4])
+
+
+def _planning(layers):
+    """The seconds that claiming takes, and how many launches it leaves."""
+    spent, claim = [], graph_pass.claim_regions
+
+    def timed(*args):
+        began = time.process_time()
+        declined = claim(*args)
+        spent.append(time.process_time() - began)
+        return declined
+
+    model, tokens = _model(layers, "meta")
+    with mock.patch.object(graph_pass, "claim_regions", timed):
+        report = explain(model, (tokens,))
+    return sum(spent), len(report.kernels)
+
+
+def _in_fresh_process(function, *args):
+    with tempfile.TemporaryDirectory() as cache, Process(cache) as process:
+        return process.call(function, *args)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compile_time", description=__doc__)
+    parser.add_argument("--layers", type=int, nargs="*", default=[3, 30, 300], help="for the pass alone")
+    parser.add_argument("--cold-layers", type=int, default=30, help="for the whole compile")
+    arguments = parser.parse_args()
+    print(f"LLaMA at the 135M size and {_TOKENS} tokens. Times are seconds of CPU.")
+    for layers in arguments.layers:
+        seconds, launches = _in_fresh_process(_planning, layers)
+        print(
+            f"planning {layers} layers: {seconds:.2f}, which is {1e3 * seconds / launches:.1f} ms a launch",
+            flush=True,
+        )
+    theirs, ours = (
+        _in_fresh_process(_cold_seconds, x, arguments.cold_layers) for x in ("inductor", "inductor_ext")
+    )
+    print(f"cold compile: {ours:.1f}, against Inductor's {theirs:.1f}, a ratio of {ours / theirs:.2f}")
+
+
+if __name__ == "__main__":
+    main()

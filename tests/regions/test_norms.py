@@ -1,0 +1,134 @@
+"""Norms folded into the matmuls around them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_ext import explain
+from inductor_ext.emit.source import Parameter, Source
+from inductor_ext.regions.loops import loops_of
+from inductor_ext.regions.region import PART, N
+from inductor_ext.runtime.resources import read_resources
+from inductor_ext.runtime.toolchain import compile_source
+from schedules.target import target_named
+from tests.support.harness import BF16, F16, F32, OPTIONS, check, meta, randn, weight
+
+pytestmark = pytest.mark.numerical
+
+
+def rms_norm(x, gain=None):
+    wide = x if x.dtype == torch.float64 else x.float()
+    normed = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-12)).to(x.dtype)
+    return normed if gain is None else normed * gain
+
+
+def form(region):
+    """Where the statistic comes from."""
+    first = loops_of(region, N)[0]
+    return "the producer" if first.axis == PART else "the loop" if first.dots else "a pass"
+
+
+def arguments(dtype, rows=21, width=200):
+    return randn(rows, width, dtype=dtype), randn(width, dtype=dtype) + 3, weight(width, 40, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain", "options", "expected"),
+    [
+        pytest.param(BF16, True, {}, "the loop", marks=pytest.mark.core),
+        (F32, True, {}, "the loop"),
+        (F16, True, {}, "a pass"),
+        (BF16, False, {}, "a pass"),
+        (BF16, True, {"emulate_precision_casts": True}, "a pass"),
+    ],
+)
+def test_the_scale_moves_to_the_epilogue_only_where_that_is_safe(dtype, gain, options, expected):
+    [spec] = check(lambda x, g, w: rms_norm(x, g if gain else None) @ w, *arguments(dtype), **options)
+    assert form(spec.region) == expected
+
+
+@pytest.mark.parametrize("from_a_matmul", [False, True])
+def test_float16_rows_at_both_ends_of_its_range(from_a_matmul):
+    def fn(x, g, w, a, b):
+        x = x + a @ b if from_a_matmul else x
+        return rms_norm(x, g) @ w, x
+
+    x, g, w = arguments(F16, width=192)
+    x[0, 5], x[1], x[2] = 25_982, x[1] * 1e-6, x[2] * 1e4
+    check(fn, x, g * 4, w, randn(21, 16) * 0, weight(16, 192), kinds=["matmul"] * (1 + from_a_matmul))
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=pytest.mark.core), F16], ids=str)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_producer_leaves_partial_sums(dtype, dynamic):
+    def fn(x, g, w, a, b):
+        x = x + a @ b
+        return F.silu(rms_norm(x, g) @ w), x
+
+    x, g, w = arguments(dtype, width=576)
+    a = randn(21, 32, dtype=dtype)
+    for tensor in (x, a) if dynamic else ():
+        torch._dynamo.mark_dynamic(tensor, 0)
+    producer, consumer = check(fn, x, g, w, a, weight(32, 576, dtype), kinds=["matmul"] * 2)
+    assert form(consumer.region) == "the producer"
+    # Only bfloat16 has the range for the row times the norm's weight as a second output.
+    assert len(producer.region.outputs) == (3 if dtype == BF16 else 2)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, g: F.layer_norm(x + 100, g.shape, g, g),
+        lambda x, g: x.softmax(-1),
+        lambda x, g: x / x.abs().amax(-1, keepdim=True),
+        lambda x, g: rms_norm(x, g) + 1,
+        lambda x, g: rms_norm(x, g).relu(),
+    ],
+)
+def test_what_does_not_commute_is_computed_before_the_product(norm):
+    [spec] = check(lambda x, g, w: norm(x, g) @ w, *arguments(BF16))
+    assert form(spec.region) == "a pass"
+
+
+LEFT_ALONE = {
+    "returned too": lambda x, g, w: ((y := rms_norm(x, g)) @ w, y),
+    "also the residual": lambda x, g, w: (y := rms_norm(x, g)) @ w + y,
+    "transposed": lambda x, g, w: rms_norm(x, g).t() @ w,
+    "on the right": lambda x, g, w: w @ rms_norm(x, g),
+    "over the columns": lambda x, g, w: x.softmax(0) @ w,
+    "over half rows": lambda x, g, w: rms_norm(x.view(-1, 20)).view(40, 40) @ w,
+    "of some rows": lambda x, g, w: rms_norm(x, g)[8:] @ w,
+}
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_near_misses_keep_their_kernel(name):
+    check(LEFT_ALONE[name], *arguments(BF16, 40, 40), kinds=("reduction", "matmul"))
+
+
+def test_a_large_matmul_is_not_slowed_for_its_norm():
+    report = explain(
+        lambda x, g, w: rms_norm(x, g) @ w, (meta(8192, 4096), meta(4096), meta(4096, 14336)), options=OPTIONS
+    )
+    assert [kernel.kind for kernel in report.kernels] == ["reduction", "matmul"]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("operand", "races"), [("a", True), ("a * tl.load(w + k + r)[None, :]", False)])
+def test_the_resource_check_finds_a_tile_that_is_refilled_under_a_wgmma(operand, races):
+    text = f"""import triton
+import triton.language as tl
+
+@triton.jit
+def probe(x, w, y):
+    i, r = tl.arange(0, 128), tl.arange(0, 64)
+    acc, squares = tl.zeros([128, 128], tl.float32), tl.zeros([128], tl.float32)
+    for k in range(0, 4096, 64):
+        a = tl.load(x + i[:, None] * 4096 + k + r[None, :])
+        squares += tl.sum(a.to(tl.float32) * a.to(tl.float32), 1)
+        acc = tl.dot({operand}, tl.load(w + i[None, :] * 4096 + k + r[:, None]), acc)
+    tl.store(y + i[:, None] * 128 + i[None, :], acc * squares[:, None])
+"""
+    parameters = tuple(Parameter(name, "*fp16", aligned=True) for name in "xwy")
+    source = Source("probe", text, "triton", parameters, grid=1, warps=8, stages=3, contracts=True)
+    assert read_resources(compile_source(source, target_named("h100").chip)).refills_a_stage_in_use == races
