@@ -52,7 +52,7 @@ def _children_seconds():
 
 
 def _planning(layers):
-    """The seconds that claiming takes, and how many launches it leaves."""
+    """The seconds that claiming takes, how many matmuls and reductions it starts from, and its launches."""
     spent, claim = [], graph_pass.claim_regions
 
     def timed(*args):
@@ -64,7 +64,7 @@ def _planning(layers):
     model, tokens = _model(layers, "meta")
     with mock.patch.object(graph_pass, "claim_regions", timed):
         report = explain(model, (tokens,))
-    return sum(spent), len(report.kernels)
+    return sum(spent), 9 * layers + 2, len(report.kernels)
 
 
 def _in_fresh_process(function, *args):
@@ -79,11 +79,11 @@ def main():
     arguments = parser.parse_args()
     print(f"LLaMA at the 135M size and {_TOKENS} tokens. Times are seconds of CPU.")
     for layers in arguments.layers:
-        seconds, launches = _in_fresh_process(_planning, layers)
-        print(
-            f"planning {layers} layers: {seconds:.2f}, which is {1e3 * seconds / launches:.1f} ms a launch",
-            flush=True,
+        seconds, regions, launches = _in_fresh_process(_planning, layers)
+        each = (
+            f"{1e3 * seconds / regions:.1f} ms a matmul or norm, {1e3 * seconds / launches:.1f} ms a launch"
         )
+        print(f"planning {layers} layers: {seconds:.2f}, which is {each}", flush=True)
     theirs, ours = (
         _in_fresh_process(_cold_seconds, x, arguments.cold_layers) for x in ("inductor", "inductor_ext")
     )

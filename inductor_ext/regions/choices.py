@@ -33,6 +33,7 @@ class Choice:
     plan: Plan
     unfused: Unfused
     inductors_us: float
+    shares_a_prologue: bool = False
 
     @property
     def anchors(self) -> list[Node]:
@@ -55,7 +56,11 @@ class Chooser:
             prologues = dict.fromkeys(map(frozenset, ((), b_side, a_side | b_side)))
             for prologue in prologues:
                 try:
-                    choices.append(self._priced(site, prologue))
+                    choices.append(
+                        replace(
+                            self._priced(site, prologue), shares_a_prologue=bool(beside and prologue & a_side)
+                        )
+                    )
                 except (Unsupported, NothingFits):
                     if site.epilogue.is_plain and len(site.anchors) == 1 and not prologue:
                         raise

@@ -7,8 +7,9 @@ at launch, and `Quotient` and `Remainder` of such expressions. A proof that fail
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import sympy
 from sympy import Expr, Integer, Symbol
@@ -106,6 +107,23 @@ def ceiling(size: Expr, divisor: int) -> Expr:
     return Space({}).divmod(size + divisor - 1, Integer(divisor))[0]
 
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def remembered(function: Method) -> Method:
+    """Cache a function of a space and of expressions. Every layer of a model asks the same questions."""
+
+    @functools.lru_cache(maxsize=16384)
+    def cached(extents: tuple[tuple[Symbol, Expr], ...], *args: Any) -> Any:
+        return function(Space(dict(extents)), *args)
+
+    @functools.wraps(function)
+    def call(space: "Space", *args: Any) -> Any:
+        return cached(tuple(space.extents.items()), *(tuple(x) if isinstance(x, list) else x for x in args))
+
+    return cast(Method, call)
+
+
 class Space:
     """Axes with their extents. It builds expressions in their simplest form, and proves things of them."""
 
@@ -138,6 +156,7 @@ class Space:
             terms[varying] = terms.get(varying, ZERO) + coefficient
         return terms
 
+    @remembered
     def bounds(self, expr: Expr) -> tuple[Expr, Expr] | None:
         """The least and the greatest value over the space, as polynomials in the sizes."""
         low = high = ZERO
@@ -173,12 +192,14 @@ class Space:
         bounds = self.bounds(expr)
         return bounds is not None and known_nonnegative(extent - 1 - bounds[1])
 
+    @remembered
     def holds(self, condition: Within) -> bool:
         return self.nonnegative(condition.index) and self.below(condition.index, condition.extent)
 
     def unproved(self, mask: Iterable[Within]) -> Mask:
         return tuple(dict.fromkeys(condition for condition in mask if not self.holds(condition)))
 
+    @remembered
     def divmod(self, x: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         """`(x // divisor, x % divisor)`, with whole multiples of the divisor taken out of both.
 
@@ -222,6 +243,7 @@ class Space:
             return self.divmod(quotient, digits)[1], remainder
         return Quotient(x, divisor), Remainder(x, divisor)
 
+    @remembered
     def linearize(self, index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
         """The dot product, with digits that were split apart joined again.
 
@@ -257,6 +279,7 @@ class Space:
             digits.append(digit)
         return (ZERO if shape[0] == 1 else flat, *reversed(digits))
 
+    @remembered
     def simplify(self, expr: Expr) -> Expr:
         """Rebuild an expression after a substitution, which may have made its divisions exact."""
         if expr.is_Atom:
@@ -266,6 +289,7 @@ class Space:
             return self.divmod(*args)[isinstance(expr, Remainder)]
         return self.linearize([expr.func(*args)], [ONE])
 
+    @remembered
     def vector_width(self, address: Expr, mask: Mask, axis: Symbol, most: int) -> int:
         """How many neighbours along an axis provably form one aligned run in memory, under one mask."""
         width, lane = most, symbol("lane")

@@ -150,7 +150,10 @@ class MatmulSite:
         return Space(self._space.extents | {N: min(common, key=self._sizes.hint)})
 
     def unfused(self, problem: Matmul, inputs: Iterable[Node], prologue: Collection[Node]) -> Unfused:
-        """What the work around the products would cost in Inductor's hands. A bias vector is free."""
+        """What the work around the products would cost in Inductor's hands. A bias vector is free.
+
+        Inductor makes one pointwise kernel for each size of output.
+        """
         operands = {self._operand(operand).base for operand in self.operands}
         launches: float = len(operands & set(prologue))
         moved: float = sum(2 * size_bytes(node) for node in operands & set(prologue))
@@ -169,11 +172,11 @@ class MatmulSite:
         if in_passing and "index_put" not in map(op_name, computed) and not self._feeds_a_norm_of_ours():
             moved = max(moved - 2 * sum(map(size_bytes, self.outputs)), 0)
         else:
-            launches += 1
+            launches += max(len({size_bytes(x) // fake(x).element_size() for x in computed}), 1)
         # We have to load what Inductor would compute inside its kernel, such as dropout's random numbers.
-        for node in forced_into_memory(inputs):
-            launches, moved = launches - 1 / _readers(node), moved - 2 * size_bytes(node) / _readers(node)
-        return Unfused(launches, moved)
+        forced = forced_into_memory(inputs)
+        launches -= sum({self._sizes.shape(node): 1 / _readers(node) for node in forced}.values())
+        return Unfused(launches, moved - sum(2 * size_bytes(node) / _readers(node) for node in forced))
 
     def _feeds_a_norm_of_ours(self) -> bool:
         """Whether Inductor would put the epilogue in a norm that our next matmul can absorb."""

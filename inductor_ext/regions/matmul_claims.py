@@ -31,32 +31,25 @@ class MatmulClaims:
         """Raises `Unsupported` to decline."""
         chooser = Chooser(self._fusion, target)
         siblings = [node for node in siblings_of(anchor, self._fusion) if node < anchor][:_MOST_SIBLINGS]
-        choice = chooser.best(anchor)
-        if set(siblings) - set(choice.anchors) and (
-            together := self._together(anchor, siblings, chooser, target)
-        ):
-            choice = together
-        elif (
-            siblings
-            and (sharing := chooser.best(anchor, siblings)).anchors[: len(siblings)] == siblings[::-1]
-        ):
-            choice = sharing  # They are all accumulators of one region, so it may have their prologue.
+        choice = chooser.best(anchor, siblings)
+        if not set(siblings) <= set(choice.anchors):
+            # On its own it may not have a prologue that its siblings need too.
+            alone = chooser.best(anchor) if choice.shares_a_prologue else choice
+            choice = self._together(choice, siblings, chooser) or alone
         if self._workspace.only_if_faster:
             self._require_a_win(choice, chooser, target)
         self._take(choice, target)
 
-    def _together(
-        self, anchor: Node, siblings: list[Node], chooser: Chooser, target: Target
-    ) -> Choice | None:
-        """The siblings that can share the anchor's launch, if that is the best that can be done with them."""
-        choices: list[Choice] = []
-        for node in (anchor, *siblings):
+    def _together(self, first: Choice, siblings: list[Node], chooser: Chooser) -> Choice | None:
+        """With the siblings that can share its launch, if that is the best that can be done with them."""
+        choices = [first]
+        for node in siblings:
             if not any(node in choice.anchors for choice in choices):
                 with contextlib.suppress(Unsupported, NothingFits):
-                    choice = chooser.best(node, [anchor, *siblings])
+                    choice = chooser.best(node, [*first.anchors, *siblings])
                     if all(_are_independent(choice, other) for other in choices):
                         choices.append(choice)
-        if len(choices) < 2 or anchor not in choices[0].anchors or any(x.strides for x in choices):
+        if len(choices) < 2 or any(x.strides for x in choices):
             return None
         try:
             together = chooser.side_by_side(choices[::-1])

@@ -24,6 +24,7 @@ from inductor_ext.regions.index import (
     contiguous_strides,
     expand,
     product,
+    remembered,
 )
 from inductor_ext.regions.nodes import arguments, fake, op_name
 from inductor_ext.regions.sizes import Sizes
@@ -121,6 +122,7 @@ class Identity:
         return index, ()
 
 
+@remembered
 def reshape(space: Space, index: Index, source: Index, result: Index) -> Index:
     """Runs of dimensions with equal products are mapped one by one, which keeps the expressions small."""
     mapped: list[Expr] = []

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from inductor_ext.report.report import KernelReport
+from inductor_ext.report.records import KernelReport
 from inductor_ext.simulate.launch import check_synchronisation
 
 

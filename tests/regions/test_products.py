@@ -228,7 +228,8 @@ def test_a_fused_layer_of_realistic_size_keeps_wide_accesses_and_wgmma():
 
     args = meta(1, 2048, 2048), meta(2048, 2048), meta(512, 2048), meta(8192, 2048), meta(8192, 2048)
     report = explain(fn, (*args, meta(2048, 128), meta(2048, 128)), options=OPTIONS)
-    assert len(report.kernels) == 2
+    assert not report.declined
+    assert report.kernels[-1].schedule.accumulators == 2
     for kernel in report.kernels:
         assert "wgmma.mma_async" in kernel.assembly
         assert "st.global.b16" not in kernel.assembly
