@@ -102,7 +102,7 @@ class Epilogue:
         if any(op_name(source) == "index_put" for source in sources):
             return None
         repeated = any(i.has(REPEAT) for source in sources for i in self.members[source][0])
-        if repeated and not (view_source(node) or op_name(node) == "clone"):
+        if repeated and not (view_source(node) or op_name(node) in ("clone", "convert_element_type")):
             return None
         if self._fusion.computable(node) and is_elementwise(node):
             return self._elementwise(node, sources)
