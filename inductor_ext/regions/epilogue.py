@@ -53,6 +53,8 @@ class Epilogue:
         """The sources that a member reads at their own places."""
         self.groups: dict[Node, int] = {}
         """For each reduction, how many columns it spans."""
+        self.joined: set[Node] = set()
+        """Each `cat` whose pieces all lie at one place. Every lane stores an element of each piece."""
         self.before: Node | None = None
         """The first outside reader of a member. The region has to run before it."""
         self._grow()
@@ -99,7 +101,7 @@ class Epilogue:
         sources = self._sources(node)
         if node in self._anchors:
             return None if sources else (self._index, ())
-        if any(op_name(source) == "index_put" for source in sources):
+        if any(op_name(source) == "index_put" or source in self.joined for source in sources):
             return None
         repeated = any(i.has(REPEAT) for source in sources for i in self.members[source][0])
         if repeated and not (view_source(node) or op_name(node) in ("clone", "convert_element_type")):
@@ -113,7 +115,8 @@ class Epilogue:
         if node.target is operator.getitem and sources[0] in self.groups:
             return self.members[sources[0]]
         if op_name(node) == "cat" and self._fusion.computable(node):
-            return self._afresh(node, {source: self.members[source] for source in sources})
+            placed = {source: self.members[source] for source in sources}
+            return self._afresh(node, placed) or self._joined(node)
         scatter = scatter_of(node, self._sizes)
         return self.members[scatter.values] if scatter and sources == [scatter.values] else None
 
@@ -148,6 +151,14 @@ class Epilogue:
         digits = dict(zip(columns, self.space.delinearize(N - start, extents), strict=True))
         mask = (*(each for each in mask if not each.index.has(N)), Within(N - start, product(extents)))
         return tuple(digits.get(dim, i) for dim, i in enumerate(index)), self.space.unproved(mask)
+
+    def _joined(self, node: Node) -> Placement | None:
+        """A result too large for a lane each, as when a gated pair's gradients go back into one tensor."""
+        places = {(self.members.get(piece), self._sizes.shape(piece)) for piece in tensor_inputs(node)}
+        if len(places) > 1:
+            return None
+        self.joined.add(node)
+        return places.pop()[0]
 
     def _repeated(self, node: Node, source: Node) -> Placement | None:
         """One dimension is expanded, as for grouped keys and values. The tile is stored several times."""

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -63,6 +63,9 @@ class ProductTranslator(Translator):
     def output(self, node: Node) -> None:
         index, mask = self._epilogue.members[node]
         tensor, edges = self.sizes.tensor(node), self.space.edges((M, N))
+        if node in self._epilogue.joined:
+            self.store_each(tensor, mask + edges, self._pieces(node, index, mask))
+            return
         if not (scatter := scatter_of(node, self.sizes)):
             value = self.value(node, index, mask)
             copies = range(self._epilogue.space.extents[REPEAT] if any(i.has(REPEAT) for i in index) else 1)
@@ -80,6 +83,13 @@ class ProductTranslator(Translator):
         self._destinations.append(scatter.destination)
         written = tuple(slot if dim == scatter.dim else i for dim, i in enumerate(index))
         self.store(replace(tensor, in_place=True), value, mask + edges, written)
+
+    def _pieces(self, node: Node, index: Index, mask: Mask) -> Iterator[tuple[int, Index]]:
+        named = arguments(node)
+        dim = named["dim"] % len(index)
+        for number, piece in enumerate(named["tensors"]):
+            position = expand(index[dim] + number * self.sizes.shape(piece)[dim])
+            yield self.value(piece, index, mask), (*index[:dim], position, *index[dim + 1 :])
 
     def _in_copy(self, i: Expr, copy: int) -> Expr:
         return self.space.simplify(i.xreplace({REPEAT: Integer(copy)})) if i.has(REPEAT) else i

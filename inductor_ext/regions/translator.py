@@ -179,8 +179,11 @@ class Translator:
 
     def store(self, tensor: Tensor, value: int, mask: Mask, *indices: Index) -> None:
         """Write a new output. The mask has to name the edges of the axes that the output spans."""
-        value = self.scalars.cast(value, tensor.dtype)
-        for index in indices:
+        self.store_each(tensor, mask, ((value, index) for index in indices))
+
+    def store_each(self, tensor: Tensor, mask: Mask, elements: Iterable[tuple[int, Index]]) -> None:
+        for element, index in elements:
+            value = self.scalars.cast(element, tensor.dtype)
             address = self.space.linearize(index, tensor.strides)
             self._stores.append(Store(len(self._outputs), value, address, mask, self._subscripts_in(address)))
         self._outputs.append(tensor)
