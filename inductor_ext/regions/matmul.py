@@ -175,8 +175,10 @@ class MatmulSite:
             launches += max(len({size_bytes(x) // fake(x).element_size() for x in computed}), 1)
         # We have to load what Inductor would compute inside its kernel, such as dropout's random numbers.
         forced = forced_into_memory(inputs)
-        launches -= sum({self._sizes.shape(node): 1 / _readers(node) for node in forced}.values())
-        return Unfused(launches, moved - sum(2 * size_bytes(node) / _readers(node) for node in forced))
+        moved -= sum(2 * size_bytes(node) / _readers(node) for node in forced)
+        # It stores those of one shape, such as a cosine and a sine, in one launch.
+        launches -= sum({tuple(map(hint, fake(node).shape)): 1 / _readers(node) for node in forced}.values())
+        return Unfused(launches, moved)
 
     def _feeds_a_norm_of_ours(self) -> bool:
         """Whether Inductor would put the epilogue in a norm that our next matmul can absorb."""
