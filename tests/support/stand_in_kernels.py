@@ -1,5 +1,6 @@
 """Run the Triton kernels that Inductor writes, in Triton's interpreter."""
 
+import ctypes
 import functools
 from unittest import mock
 
@@ -24,13 +25,28 @@ def interpret(autotuner, args):
     constants = autotuner.triton_meta["constants"] | config.kwargs
     constants = {name: constants[name] for name in kernel.arg_names if name not in arguments}
     kernel.fn.__globals__["libdevice"] = triton_helpers.libdevice = Libdevice()
-    with interpreting({}), mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_in_pairs):
+    with (
+        interpreting({"create_atomic_rmw": _atomic}),
+        mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_in_pairs),
+    ):
         _interpreted(kernel.fn)[_grid(meta, config, given)](**arguments, **constants)
 
 
 @functools.cache
 def _interpreted(function):
     return interpreter.InterpretedFunction(function)
+
+
+def _atomic(op, pointers, values, mask, *ordering):
+    """The interpreter cannot add bfloat16, as the gradient of an index does. Nothing reads the old values."""
+    builder = interpreter.interpreter_builder
+    if values.dtype.scalar != tl.bfloat16 or op.name != "FADD":
+        return type(builder).create_atomic_rmw(builder, op, pointers, values, mask, *ordering)
+    active = mask.data.astype(bool)
+    addends = torch.from_numpy(values.data[active].view(np.int16)).view(torch.bfloat16)
+    for address, addend in zip(pointers.data[active].tolist(), addends, strict=True):
+        torch.frombuffer(ctypes.c_uint16.from_address(address), dtype=torch.bfloat16).add_(addend)
+    return values
 
 
 def _reduce_in_pairs(reduction, tiles):

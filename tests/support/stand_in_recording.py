@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.regions.op import Spec
 
@@ -50,6 +50,9 @@ class Recorder(TorchDispatchMode):
         result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
         if op.is_view or name in _NOT_ON_THE_DEVICE:
             return result
+        if name.startswith("convolution"):
+            # Inductor expects the strides of a GPU without cuDNN, and the CPU may keep channels last.
+            result = tree_map_only(torch.Tensor, torch.Tensor.contiguous, result)
         if name not in _ALLOCATIONS:
             self._note("extern", name)
         if not op._schema.is_mutable:
