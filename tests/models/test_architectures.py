@@ -1,0 +1,32 @@
+"""Hugging Face's models, unmodified, on the stand-in H100 with default options."""
+
+import pytest
+
+from benchmarks.architectures import ARCHITECTURES
+from benchmarks.launches import MODES, compare
+
+# The whole matrix takes too long for CI. `python -m benchmarks.launches` runs it, with the same checks.
+CHECKED = {
+    "LLaMA": ["inference-autocast", "training"],
+    "Qwen2": ["inference"],
+    "Qwen3": ["inference", "training-autocast"],
+    "Phi-3": ["inference-autocast", "training"],
+    "GPT-2": ["inference", "training-autocast"],
+    "BERT": ["inference-autocast", "training"],
+    "ViT": ["inference"],
+    "T5": ["training-autocast"],
+    "Whisper": ["inference-autocast"],
+}
+CASES = [(architecture, mode) for architecture in ARCHITECTURES for mode in CHECKED[architecture]]
+
+
+@pytest.mark.parametrize(("architecture", "mode"), CASES)
+def test_a_model_is_accurate_in_fewer_launches_than_inductor(architecture, mode):
+    comparison = compare(architecture, mode)
+    assert not comparison.inaccurate
+    passes = {launch.backward for launch in comparison.ours if launch.kind == "ours"}
+    assert passes == {False, MODES[mode].trains}
+    assert len(comparison.ours) < len(comparison.inductors)
+    if MODES[mode].trains:
+        assert len(comparison.errors) > 1, "no gradient was compared"
+        assert 0 < comparison.saved_bytes <= comparison.inductors_saved_bytes

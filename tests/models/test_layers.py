@@ -1,0 +1,104 @@
+"""What one more layer costs at SmolLM2-135M's sizes, on the stand-in H100 with default options."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.architectures import randomised
+from inductor_ext.kernel import Kernel
+from tests.support import stand_in, stand_in_device
+from tests.support.harness import BF16, F16, assert_accurate
+from tests.support.stand_in_recording import RECORDER
+
+SIZES = {"vocab_size": 64, "hidden_size": 576, "num_attention_heads": 9, "bos_token_id": 1, "eos_token_id": 2}
+CACHE_SHAPE = (1, 3, 256, 64)
+PROMPT = 5
+
+
+def model_of(config, dtype):
+    return randomised(transformers.AutoModel.from_config(config)).to(dtype).eval().requires_grad_(False)
+
+
+def llama(layers, dtype):
+    sizes = SIZES | {"intermediate_size": 1536, "num_key_value_heads": 3}
+    return model_of(transformers.LlamaConfig(num_hidden_layers=layers, **sizes), dtype)
+
+
+def gpt2(layers, dtype):
+    return model_of(transformers.GPT2Config(num_hidden_layers=layers, **SIZES), dtype)
+
+
+def prefill(build, layers, dtype):
+    model = build(layers, dtype)
+    return lambda tokens: model(tokens, use_cache=False).last_hidden_state, torch.randint(64, (1, 128))
+
+
+def decode(layers, dtype=BF16):
+    """The step, its token, and the keys and values that it writes to."""
+    torch.manual_seed(0)
+    model = llama(layers, BF16).to(dtype)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=CACHE_SHAPE[2])
+    model(torch.randint(64, (1, PROMPT)), past_key_values=cache)
+    stored = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    return lambda token: model(token, past_key_values=cache).last_hidden_state, torch.tensor([[7]]), stored
+
+
+@contextlib.contextmanager
+def counting_only():
+    """Simulating kernels of this size is slow, and counting them does not need it."""
+
+    def noted(kernel, tensors, sizes):
+        RECORDER.kernel("ours", kernel.spec.name, kernel.spec)
+
+    with mock.patch.object(Kernel, "__call__", noted), mock.patch.object(stand_in_device, "interpret"):
+        yield
+
+
+def count_launches(build, *args):
+    fn, tokens, *_ = build(*args)
+    with stand_in.recording() as recorded, counting_only(), torch.no_grad():
+        torch.compile(fn, backend="inductor_ext", fullgraph=True)(tokens)
+    return len(recorded.launches)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_a_llama_layer_takes_five_launches(dtype):
+    two, three = (stand_in.call(count_launches, prefill, llama, layers, dtype) for layers in (2, 3))
+    assert three - two == 5
+
+
+def test_a_layer_with_layer_norm_and_a_plain_mlp_takes_at_most_seven():
+    two, three = (stand_in.call(count_launches, prefill, gpt2, layers, BF16) for layers in (2, 3))
+    assert 0 < three - two <= 7
+
+
+def test_a_layer_decodes_a_token_in_at_most_eight_launches():
+    two, three = (stand_in.call(count_launches, decode, layers) for layers in (2, 3))
+    assert 0 < three - two <= 8
+
+
+@torch.no_grad()
+def record_decoding(layers):
+    def stepped(dtype, compiler=lambda fn: fn):
+        fn, token, stored = decode(layers, dtype)
+        before = [tensor.clone() for tensor in stored]
+        hidden = compiler(fn)(token)
+        for old, new in zip(before, stored, strict=True):
+            assert (old != new).any(3).nonzero()[:, 2].unique().tolist() == [PROMPT]
+        return hidden, [tensor[:, :, PROMPT] for tensor in stored]
+
+    with stand_in.recording() as recorded:
+        recorded.result = stepped(BF16, torch.compile(backend="inductor_ext", fullgraph=True))
+    recorded.eager, recorded.exact = stepped(BF16), stepped(torch.float64)
+    return recorded
+
+
+def test_a_static_cache_is_written_in_place_and_never_copied():
+    recorded = stand_in.call(record_decoding, 2)
+    assert_accurate(recorded.result, recorded.eager, recorded.exact)
+    outputs = [tensor for each in recorded.launches if each.spec for tensor in each.spec.region.outputs]
+    assert [tensor.shape for tensor in outputs if tensor.in_place] == [CACHE_SHAPE] * 4
+    assert CACHE_SHAPE not in [shape for shape, _ in recorded.allocations]
