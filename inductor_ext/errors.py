@@ -13,6 +13,14 @@ class BuildWarning(UserWarning):
     """A supported region did not become a kernel, and was left to Inductor."""
 
 
+class InvarianceWarning(UserWarning):
+    """Under `batch_invariant`, a graph has ops whose order of arithmetic is not ours to fix."""
+
+
+class Mismatch(RuntimeError):
+    """Under `verify`, a kernel's result differs from ATen's by more than rounding explains."""
+
+
 class SimulationError(RuntimeError):
     """A kernel did something in the simulator that would be undefined on a GPU."""
 

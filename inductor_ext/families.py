@@ -14,7 +14,7 @@ from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.problems import describe_copy, describe_matmul, describe_reduction
 from inductor_ext.regions.region import PART, Region
 from inductor_ext.regions.tma import operand_descriptors
-from schedules import copy, cost, fitting, hopper, reduction
+from schedules import copy, cost, fitting, hopper, invariant, reduction
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule
 from schedules.reduction import ReductionSchedule
@@ -69,10 +69,20 @@ _NESTED = replace(
     candidates=lambda problem, target: [reduction.one_row_a_block(problem, target)],
     build=build_nested_reduction,
 )
+_INVARIANT = {
+    "matmul": replace(FAMILIES["matmul"], candidates=invariant.matmul_candidates),
+    "reduction": replace(
+        FAMILIES["reduction"],
+        candidates=lambda problem, target: [invariant.deduce_reduction(problem, target)],
+        shrink=invariant.shrink_reduction,
+    ),
+}
 
 
 def family_of(region: Region, sizes: tuple[int, ...], target: Target, gluon: bool) -> Family:
     """The explicitly synchronised kernels have never run on hardware, so they are used only on request."""
+    if region.invariant:
+        return _INVARIANT[region.kind]
     plain = FAMILIES[region.kind]
     if not gluon or any(evaluate(axis.extent, region.bind(sizes)) == 0 for axis in region.axes):
         return plain

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from inductor_ext import pipeline
+from inductor_ext.emit.source import Source
 from inductor_ext.regions import op
 from inductor_ext.regions.specialise import specialise
 from inductor_ext.runtime.launch import Launch, device_launch
 from inductor_ext.simulate.launch import simulate
+from inductor_ext.verify.compare import run_verified
 from schedules.units import VECTOR_BYTES
 
 _REMEMBERED_LAUNCHES = 4096
@@ -20,6 +22,7 @@ class Kernel:
     def __init__(self, spec: str) -> None:
         self.spec = op.loads(spec)
         self._launch_for = functools.lru_cache(_REMEMBERED_LAUNCHES)(self._prepare)
+        self._verified: set[Source] = set()
 
     def __call__(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
         """`tensors` are the inputs and then the outputs. This runs on every launch, so it does little."""
@@ -41,6 +44,24 @@ class Kernel:
         call = source.call(variant.arguments(sizes))
         if call.programs == 0:
             return lambda tensors, addresses: None
-        if device < 0:
-            return lambda tensors, addresses: simulate(source, call, tensors, len(spec.region.inputs))
-        return device_launch(source, spec.chip, device, call)
+        launch: Launch = (
+            device_launch(source, spec.chip, device, call)
+            if device >= 0
+            else lambda tensors, addresses: simulate(source, call, tensors, len(spec.region.inputs))
+        )
+        return functools.partial(self._verifying, launch, source, sizes) if spec.options.verify else launch
+
+    def _verifying(
+        self,
+        launch: Launch,
+        source: Source,
+        sizes: tuple[int, ...],
+        tensors: Sequence[torch.Tensor],
+        addresses: Sequence[int],
+    ) -> None:
+        """Nothing can be read back while a CUDA graph is recorded, but the warm-up before that is checked."""
+        if source in self._verified or (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            launch(tensors, addresses)
+        else:
+            run_verified(self.spec, lambda: launch(tensors, addresses), tensors, sizes)
+            self._verified.add(source)

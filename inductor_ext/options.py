@@ -1,10 +1,13 @@
 """The backend's own options."""
 
+import re
 import typing
 from dataclasses import dataclass
 from typing import Literal
 
 from schedules.target import target_named
+
+_KERNEL_NAME = re.compile(r"(matmul|reduction|copy)\w*_[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,9 @@ class Options:
     claim: Literal["faster", "all"] = "faster"
     gluon: bool = False
     barriers: Literal["pruned", "pessimistic"] = "pruned"
+    verify: bool = False
+    skip: tuple[str, ...] = ()
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         if self.simulate is not None:
@@ -22,3 +28,17 @@ class Options:
             is_choice = kind is bool or typing.get_origin(kind) is Literal
             if is_choice and (value := getattr(self, name)) not in choices:
                 raise ValueError(f"the option {name} is {' or '.join(map(repr, choices))}, not {value!r}")
+        names = self.skip if isinstance(self.skip, list | tuple | set | frozenset) else [self.skip]
+        for name in names:
+            if not (isinstance(name, str) and _KERNEL_NAME.fullmatch(name)):
+                raise ValueError(
+                    f"the option skip takes kernel names as the report gives them, "
+                    f"such as 'matmul_bias_gelu_5f3a09c1', not {name!r}"
+                )
+        object.__setattr__(self, "skip", tuple(sorted(set(names))))
+        if self.gluon and self.batch_invariant:
+            raise ValueError("the options gluon and batch_invariant cannot be combined")
+
+    @property
+    def claims_all(self) -> bool:
+        return self.claim == "all" or self.batch_invariant

@@ -103,6 +103,8 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
         schedule = smaller
     if used.refills_a_stage_in_use:
         raise BuildError("Triton pipelined it so that a load overwrites a tile that a wgmma is still reading")
+    if spec.region.invariant:  # The schedule was chosen for a nominal number of rows.
+        problem = family.describe(variant.region, arguments, False)
     others = [(x, family.estimate(problem, x, target).us) for x in ranked[: _RUNNERS_UP + 1] if x != schedule]
     return Built(
         schedule,

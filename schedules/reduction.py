@@ -102,7 +102,7 @@ def _along_rows(problem: Reduction, target: Target, streamed: bool) -> Reduction
         columns = min(columns, per_thread * (_MOST_THREADS if few else _MOST_THREADS // 4))
     warps_per_row = clamp(columns // (per_thread * chip.warp_size), 1, _MOST_THREADS // chip.warp_size)
     if streamed:
-        return _complete(problem, target, 1, columns, warps_per_row, streamed)
+        return complete(problem, target, 1, columns, warps_per_row, streamed)
 
     # A slice is one vector for each of the row's threads. Triton then puts further warps on further rows.
     sweep = min(warps_per_row * chip.warp_size * vector, columns)
@@ -112,7 +112,7 @@ def _along_rows(problem: Reduction, target: Target, streamed: bool) -> Reduction
     warps = clamp(
         rows_per_block * columns // (per_thread * chip.warp_size), warps_per_row, max(warps_per_row, 4)
     )
-    return _complete(problem, target, rows_per_block, width, warps, streamed)
+    return complete(problem, target, rows_per_block, width, warps, streamed)
 
 
 def spans_warps(problem: Reduction, target: Target) -> bool:
@@ -122,7 +122,7 @@ def spans_warps(problem: Reduction, target: Target) -> bool:
 
 def one_row_a_block(problem: Reduction, target: Target) -> ReductionSchedule:
     schedule = deduce(problem, target)
-    return _complete(problem, target, 1, schedule.block_columns, schedule.warps_per_row, schedule.streamed)
+    return complete(problem, target, 1, schedule.block_columns, schedule.warps_per_row, schedule.streamed)
 
 
 def _across_rows(problem: Reduction, target: Target, streamed: bool) -> ReductionSchedule:
@@ -138,7 +138,7 @@ def _across_rows(problem: Reduction, target: Target, streamed: bool) -> Reductio
     if streamed:
         columns = min(columns, 256 * _STREAMED_ELEMENTS_PER_THREAD // rows)
     threads = clamp(rows * columns // _STREAMED_ELEMENTS_PER_THREAD, chip.warp_size, _MOST_THREADS)
-    return _complete(problem, target, rows, columns, threads // chip.warp_size, streamed)
+    return complete(problem, target, rows, columns, threads // chip.warp_size, streamed)
 
 
 def _narrowest_rows(problem: Reduction) -> int:
@@ -149,7 +149,7 @@ def _floor_power_of_two(value: int) -> int:
     return 1 << max(value.bit_length() - 1, 0)
 
 
-def _complete(
+def complete(
     problem: Reduction, target: Target, rows: int, columns: int, warps: int, streamed: bool
 ) -> ReductionSchedule:
     """Triton lays threads along the contiguous axis first, a vector each. The levels follow from that."""
@@ -190,7 +190,7 @@ def shrink(
     else:
         # A block of 1,024 threads would allow each only 64 registers.
         columns, warps, streamed = max(columns // 2, 1), min(warps, most_warps), True
-    return replace(_complete(problem, target, rows, columns, warps, streamed), stages=schedule.stages)
+    return replace(complete(problem, target, rows, columns, warps, streamed), stages=schedule.stages)
 
 
 def column_splits(problem: Reduction, target: Target) -> int:

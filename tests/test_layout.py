@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *("errors", "options", "regions", "ir", "emit", "runtime", "simulate"),
+    *("errors", "options", "regions", "ir", "emit", "runtime", "simulate", "verify"),
     *("families", "pipeline", "kernel", "inductor", "report"),
 ]
 

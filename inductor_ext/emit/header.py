@@ -9,12 +9,13 @@ def header(region: Region, schedule: object) -> list[str]:
     return [
         f"# {region.kind} over {space or 'one element'}",
         f"# schedule: {schedule}",
-        *(f"# in{position}: {_describe(tensor)}" for position, tensor in enumerate(region.inputs)),
-        *(f"# out{position}: {_describe(tensor)}" for position, tensor in enumerate(region.outputs)),
+        *(f"# in{position}: {_describe(x, region)}" for position, x in enumerate(region.inputs)),
+        *(f"# out{position}: {_describe(x, region)}" for position, x in enumerate(region.outputs)),
     ]
 
 
-def _describe(tensor: Tensor) -> str:
+def _describe(tensor: Tensor, region: Region) -> str:
     shape, strides = (", ".join(map(spell, sizes)) for sizes in (tensor.shape, tensor.strides))
     notes = ", 16-byte aligned" * tensor.aligned + ", written in place" * tensor.in_place
-    return f"{tensor.dtype}[{shape}], strides [{strides}]{notes}"
+    layout = "" if region.invariant else f"[{shape}], strides [{strides}]"
+    return f"{tensor.dtype}{layout}{notes}"

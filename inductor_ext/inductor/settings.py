@@ -14,6 +14,9 @@ from torch._inductor import config, list_mode_options
 import schedules
 from inductor_ext.options import Options
 
+_FOR_BATCH_INVARIANCE = {"emulate_precision_casts": True, "coordinate_descent_tuning": False}
+"""Roundings must not depend on what is fused, and a matmul of one row must not be turned into a sum."""
+
 
 def split_settings(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     own = [field.name for field in dataclasses.fields(Options)]
@@ -29,7 +32,8 @@ def split_settings(mode: str | None, options: Mapping[str, Any] | None) -> tuple
     for key, value in inductors.items():
         if config.get_type(key) is bool and not isinstance(value, bool):  # type: ignore[attr-defined]
             raise ValueError(f"the option {key} is True or False, not {value!r}")
-    return Options(**ours), inductors
+    parsed = Options(**ours)
+    return parsed, inductors | (_FOR_BATCH_INVARIANCE if parsed.batch_invariant else {})
 
 
 def setting(patches: Mapping[str, Any], key: str) -> Any:

@@ -72,6 +72,11 @@ class ReductionBuilder:
             position: self.builder.reshape(value, shape) for position, value in _fields(found, states).items()
         }
 
+    def _across_lanes(self, states: list[Partial]) -> list[Partial]:
+        if self.frame.region.invariant:
+            return statistics.reduce_in_pairs(self.builder, states)
+        return statistics.reduce(self.builder, states, 1)
+
     def _across_warps(self, states: list[Partial]) -> list[Partial]:
         """Triton's reductions have covered that level already."""
         return states
@@ -143,7 +148,7 @@ class ReductionBuilder:
                 statistics.merged(builder, [self._lane_state(t, r, self.shape) for t in slices])
                 for r, _ in cheap
             ]
-            states = statistics.reduce(builder, lanes, 1) + [
+            states = self._across_lanes(lanes) + [
                 statistics.summarise(
                     builder, r.combiner, [self._elements(t, r, self.shape) for t in slices], 1
                 )
@@ -208,7 +213,8 @@ class ReductionBuilder:
             return statistics.identity(builder, reduce.combiner, types)
 
         def step(start: Expr, states: list[Partial]) -> list[Partial]:
-            if level % 2:  # Going back the way it came, a pass first meets what is most likely still in L2.
+            # Going back the way it came, a pass first meets what is most likely still in L2.
+            if level % 2 and not region.invariant:
                 start = (ceiling(self.extents[COLUMN], width) - 1) * width - start
             here = at | {COLUMN: self._lanes(COLUMN, start)}
             tiles = Tiles(self.frame, here, self.reach, known, shape=self.shape)
@@ -226,7 +232,7 @@ class ReductionBuilder:
         if any(takes_elements(reduce) for reduce, _ in found):
             pairs = zip(found, states, strict=True)
             states = [state if takes_elements(r) else self._condensed(state) for (r, _), state in pairs]
-        return self._results(found, self._across_warps(statistics.reduce(builder, states, 1)))
+        return self._results(found, self._across_warps(self._across_lanes(states)))
 
     @property
     def _summary_shape(self) -> Shape:

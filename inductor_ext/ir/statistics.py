@@ -71,6 +71,15 @@ def reduce(builder: Builder, partials: Sequence[Partial], *dims: int) -> list[Pa
     return regrouped(values, partials)
 
 
+def reduce_in_pairs(builder: Builder, partials: Sequence[Partial]) -> list[Partial]:
+    """Reduce rows by a tree of neighbours. Triton's own order would depend on the layout that it picks."""
+    while partials and (shape := partials[0].fields[0].type.shape)[1] > 1:
+        pairs = [builder.reshape(field, (shape[0], shape[1] // 2, 2)) for field in flattened(partials)]
+        halved = flattened(reduce(builder, regrouped(pairs, partials), 2))
+        partials = regrouped([builder.squeeze(field) for field in halved], partials)
+    return list(partials)
+
+
 def summarise(builder: Builder, combiner: str, slices: Sequence[Elements], *dims: int) -> Partial:
     """A costly combiner's state over some dimensions of some tiles, from cheap reductions over them."""
 

@@ -66,6 +66,10 @@ class Chooser:
                         raise
         return max(choices, key=lambda choice: choice.saved_us)
 
+    def plainest(self, anchor: Node) -> Choice:
+        """One launch with an elementwise epilogue: a choice that does not depend on the number of rows."""
+        return self._priced(MatmulSite([anchor], self._fusion, plain=True), (), alone=True)
+
     def _sites(self, anchor: Node) -> Iterator[MatmulSite]:
         """From the least ambitious to the most."""
         site = MatmulSite([anchor], self._fusion)
@@ -78,15 +82,17 @@ class Chooser:
                 yield MatmulSite([*partners[first:], anchor], self._fusion)
                 return
 
-    def _priced(self, site: MatmulSite, prologue: Collection[Node]) -> Choice:
-        strides = {} if prologue else site.free_strides()
+    def _priced(self, site: MatmulSite, prologue: Collection[Node], alone: bool = False) -> Choice:
+        """A launch that is `alone` has no padding copy before it and no second stage after it."""
+        strides = {} if prologue or alone else site.free_strides()
         candidate = site.candidate(site.operands, strides, prologue)
         region, sizes = as_traced(candidate)
         problem = describe_matmul(region, sizes)
         loads = all(
             isinstance(region.values[arg], Load) for dot in region.dots.values() for arg in dot.args[:2]
         )
-        plan = plan_ours(problem, self._target, loads and len(site.anchors) == 1, can_split_k(region))
+        may_copy = loads and len(site.anchors) == 1 and not alone
+        plan = plan_ours(problem, self._target, may_copy, can_split_k(region) and not alone)
         unfused = site.unfused(problem, candidate.inputs, prologue)
         return Choice(
             (site,), candidate, strides, problem, plan, unfused, self._inductors_us(site.anchors, unfused)

@@ -9,10 +9,9 @@ from torch.fx import Node
 
 from inductor_ext.errors import Slower, Unsupported
 from inductor_ext.regions.folding import Folding
-from inductor_ext.regions.matmul import OTHER_MATMULS
 from inductor_ext.regions.matmul_claims import MatmulClaims
 from inductor_ext.regions.nodes import fake, hint, op_name, source_line, tensor_inputs
-from inductor_ext.regions.operands import MATMULS
+from inductor_ext.regions.operands import MATMULS, OTHER_MATMULS
 from inductor_ext.regions.reduction_claims import ReductionClaims
 from inductor_ext.regions.reductions import is_reduction, operand_of, reduced_dims
 from inductor_ext.regions.sharing import share_inputs
@@ -44,6 +43,8 @@ def claim_regions(workspace: Workspace, target_of: TargetOf) -> list[Declined]:
         for anchor in anchors:
             if not anchor._erased:
                 try:
+                    if anchor in workspace.skipped:
+                        raise Unsupported("the option skip names its kernel")
                     claim(anchor, target_of(fake(next(tensor_inputs(anchor))).device))
                 except (Unsupported, NothingFits) as reason:
                     times = (reason.ours_us, reason.inductors_us) if isinstance(reason, Slower) else ()
@@ -57,7 +58,8 @@ def claim_regions(workspace: Workspace, target_of: TargetOf) -> list[Declined]:
     # Reductions along memory go first, since they can take the ones across it with them.
     reductions = sorted(filter(is_reduction, nodes), key=lambda node: not _runs_along_memory(node))
     offer(reductions, ReductionClaims(workspace).claim)
-    for norm in [node for node in workspace.graph.nodes if workspace.kind_of(node) == "reduction"]:
+    norms = [node for node in workspace.graph.nodes if workspace.kind_of(node) == "reduction"]
+    for norm in () if workspace.options.batch_invariant else norms:
         with contextlib.suppress(Unsupported):
             Folding(workspace, norm, target_of(fake(norm)[0].device)).fold()
     return [declined[node] for node in nodes if node in declined and (node in matmuls or not node._erased)]

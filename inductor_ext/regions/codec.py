@@ -12,7 +12,7 @@ import sympy
 from inductor_ext.regions.index import Within
 from inductor_ext.regions.naming import words_for
 from inductor_ext.regions.notation import parse, spell
-from inductor_ext.regions.region import Axis, Region, Store, Tensor, Value
+from inductor_ext.regions.region import Axis, Region, Store, Tensor, Value, as_named
 
 _RECORDS = {kind.__name__: kind for kind in (Region, Axis, Tensor, Store, Within, *typing.get_args(Value))}
 
@@ -40,5 +40,5 @@ def decode(data: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def name_of(region: Region) -> str:
     """Such as `matmul_bias_gelu_5f3a09c1`: what it does, for profiles, and a hash, for telling it apart."""
-    digest = hashlib.sha256(json.dumps(encode(region)).encode()).hexdigest()
-    return "_".join([region.kind, *words_for(region), digest[:8]])
+    digest = hashlib.sha256(json.dumps(encode(as_named(region))).encode()).hexdigest()
+    return "_".join([region.kind, *words_for(as_named(region)), digest[:8]])

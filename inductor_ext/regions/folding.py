@@ -116,6 +116,7 @@ class Folding:
         )
         for candidate in self._launches(fold):
             workspace.spec(candidate, self._target)  # Raises before anything has changed.
+        workspace.join(self._consumer, [self._norm])
         if fold.handover and self._producer:
             own = len(workspace.candidate_of(self._producer).region.outputs)
             results = self._relaunch(self._producer, fold.handover.producer, 0)

@@ -8,7 +8,16 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.regions.nodes import LOOKUPS, arguments, fake, is_tensor, op_name, size_bytes, tensor_inputs
+from inductor_ext.regions.nodes import (
+    COLLECTIVES,
+    LOOKUPS,
+    arguments,
+    fake,
+    is_tensor,
+    op_name,
+    size_bytes,
+    tensor_inputs,
+)
 from inductor_ext.regions.pointwise import is_pointwise
 from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.sizes import Sizes
@@ -34,21 +43,23 @@ _INLINED_BY_INDUCTOR = {
 class Fusion:
     """Facts about one graph, each worked out once."""
 
-    def __init__(self, graph: Graph, rounds_every_op: bool) -> None:
+    def __init__(self, graph: Graph, rounds_every_op: bool, apart: Collection[Node] = ()) -> None:
+        """The nodes that are set `apart` fuse with nothing."""
         self.rounds_every_op = rounds_every_op
         self._computable: dict[Node, bool] = {}
         self._epochs: dict[Node, int] = {}
         epoch = 0
         for node in graph.nodes:
-            epoch += isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+            epoch += _orders_work(node)
             self._epochs[node] = epoch
+        self._epochs |= {node: -1 - number for number, node in enumerate(apart)}
 
     def adopt(self, node: Node, beside: Node) -> None:
         """Let a node that was added to the graph take part."""
         self._epochs[node] = self._epochs[beside]
 
     def together(self, anchor: Node, node: Node) -> bool:
-        """Work does not move across a write to memory, or between annotated scopes such as streams."""
+        """Work does not move across a write to memory or a collective, or between scopes such as streams."""
         same_epoch = self._epochs.get(node) == self._epochs[anchor]
         return same_epoch and (node.meta.get("custom") or {}) == (anchor.meta.get("custom") or {})
 
@@ -109,6 +120,13 @@ class Fusion:
             views.append(node)
             node = source
         return node, views
+
+
+def _orders_work(node: Node) -> bool:
+    """Work that moved across a collective, or its wait, would no longer overlap with the communication."""
+    target = node.target
+    is_op = isinstance(target, torch._ops.OpOverload)
+    return is_op and (target._schema.is_mutable or target.namespace in COLLECTIVES)  # type: ignore[union-attr]
 
 
 def _latest_first(members: Collection[Node], absorbed: set[Node]) -> Iterator[Node]:

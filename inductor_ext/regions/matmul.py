@@ -35,17 +35,6 @@ from schedules.matmul import Matmul
 from schedules.planning import Unfused
 from schedules.units import VECTOR_BYTES
 
-OTHER_MATMULS = (
-    "_scaled_mm",
-    "_scaled_mm_v2",
-    "_grouped_mm",
-    "_scaled_grouped_mm",
-    "addbmm",
-    "mv",
-    "addmv",
-    "dot",
-)
-
 _MOST_ACCUMULATORS = 4
 _MOST_NORM_NODES = 64
 

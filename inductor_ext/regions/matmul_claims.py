@@ -30,6 +30,9 @@ class MatmulClaims:
     def claim(self, anchor: Node, target: Target) -> None:
         """Raises `Unsupported` to decline."""
         chooser = Chooser(self._fusion, target)
+        if self._workspace.options.batch_invariant:
+            self._take(chooser.plainest(anchor), target)
+            return
         siblings = [node for node in siblings_of(anchor, self._fusion) if node < anchor][:_MOST_SIBLINGS]
         choice = chooser.best(anchor, siblings)
         if not set(siblings) <= set(choice.anchors):
@@ -88,6 +91,7 @@ class MatmulClaims:
     def _take(self, choice: Choice, target: Target) -> None:
         site, candidate, plan = choice.sites[-1], choice.candidate, choice.plan
         operands = list(site.operands)
+        self._workspace.join(site.anchor, choice.anchors)
         try:
             for side in itertools.compress((0, 1), plan.copies):
                 transposed = _is_transposed(choice.problem, side)

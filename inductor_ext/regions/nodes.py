@@ -9,6 +9,8 @@ import torch
 from torch.fx import Node
 
 LOOKUPS = ("embedding", "gather")
+COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
+"""The namespaces of ops that communicate."""
 
 
 def op_name(node: Node) -> str:

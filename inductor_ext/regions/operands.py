@@ -11,6 +11,16 @@ from inductor_ext.regions.nodes import fake, hint, is_tensor, op_name, tensor_in
 from inductor_ext.regions.reductions import is_reduction
 
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_int_mm")
+OTHER_MATMULS = (
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_grouped_mm",
+    "_scaled_grouped_mm",
+    "addbmm",
+    "mv",
+    "addmv",
+    "dot",
+)
 
 _MOST_PROLOGUE_NODES = 16
 _MOST_PARTNERS = 3

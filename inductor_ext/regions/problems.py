@@ -27,18 +27,22 @@ from inductor_ext.regions.region import (
 )
 from inductor_ext.regions.rewrites import in_fewest_passes
 from schedules.copy import Copy
+from schedules.invariant import NOMINAL_ROWS
 from schedules.matmul import Epilogue, Matmul, Prologue
 from schedules.reduction import Reduction
 from schedules.units import ITEM_BYTES, VECTOR_BYTES, next_power_of_two
 
 
 def extents(region: Region, sizes: tuple[int, ...], rounded: bool) -> dict[Symbol, int]:
-    """If `rounded`, a dynamic extent counts as the next power of two, so that few schedules serve all."""
+    """If `rounded`, a dynamic extent counts as the next power of two, so that few schedules serve all.
+
+    An invariant region then counts as having the same rows, however many it has.
+    """
     found = {}
     for axis in region.axes:
         extent = max(evaluate(axis.extent, region.bind(sizes)), 1)
         found[axis.symbol] = next_power_of_two(extent) if rounded and not axis.extent.is_Integer else extent
-    return found
+    return found | ({BATCH: 1, region.rows: NOMINAL_ROWS} if rounded and region.invariant else {})
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,7 +163,8 @@ def _describe_epilogue(region: Region, extent: dict[Symbol, int], elements: int)
             if isinstance(access, kind):
                 position = access.input if isinstance(access, Load) else access.output
                 touched[position, region.tensor_of(access)] += extent[BATCH] * extent[M] * extent[column]
-        return sum(ITEM_BYTES[x.dtype] * min(count, _elements(x)) for (_, x), count in touched.items())
+        most = {x: math.inf if region.invariant else _elements(x) for _, x in touched}
+        return sum(ITEM_BYTES[x.dtype] * min(count, most[x]) for (_, x), count in touched.items())
 
     # What only one lane in a group stores, such as a partial sum, is too little for its width to matter.
     dense = [

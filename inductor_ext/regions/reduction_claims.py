@@ -41,6 +41,10 @@ class ReductionClaims:
         candidate = site.candidate()
         if not candidate.region.stores:
             raise Unsupported("nothing reads its result")
+        if self._workspace.options.batch_invariant:
+            self._workspace.join(anchor, site.reductions)
+            self._surgeon.replace(site.outputs, self._workspace.launch(anchor, candidate, target))
+            return
         problem = describe_reduction(*as_traced(candidate))
         if Passes(in_fewest_passes(candidate.region)).depth > 1 and _needs_more_blocks(problem, target):
             site = ReductionSite(anchor, self._workspace.fusion, chains=False)
@@ -71,6 +75,7 @@ class ReductionClaims:
                 if reduction.fits_on_chip(replace(problem, column_sums=n))
             )
             site.take_column_sums(most=next(fitting, 0))
+        self._workspace.join(site.anchor, [*site.reductions, *site.column_sums])
         if site.column_sums:
             self._take_with_column_sums(site, target)
             return
@@ -119,6 +124,7 @@ class ReductionClaims:
     def _call(self, like: Node, target: torch._ops.OpOverload, source: Node, *args: object) -> Node:
         node = self._surgeon.call(source, target, source, *args, like=like)
         self._workspace.fusion.adopt(node, like)
+        self._workspace.join(node, [like])
         return node
 
 

@@ -171,6 +171,12 @@ class Region:
     stores: tuple[Store, ...]
     exact: bool = False
     """No multiplication may be contracted with an addition."""
+    invariant: bool = False
+    """The order of a row's arithmetic, and the kernel's text, must not depend on the number of rows."""
+
+    @property
+    def rows(self) -> Symbol:
+        return M if self.kind == "matmul" else ROW
 
     @property
     def space(self) -> Space:
@@ -244,6 +250,17 @@ def expressions(data: object) -> Iterator[Expr]:
 
     map_expressions(data, collect)
     return iter(found)
+
+
+def as_named(region: Region) -> Region:
+    """What the kernel's name follows from. An invariant region's shapes would count its rows."""
+    if not region.invariant:
+        return region
+    inputs, outputs = (
+        tuple(dataclasses.replace(tensor, shape=(), strides=()) for tensor in tensors)
+        for tensors in (region.inputs, region.outputs)
+    )
+    return dataclasses.replace(region, inputs=inputs, outputs=outputs)
 
 
 def without_dead_values(region: Region) -> Region:

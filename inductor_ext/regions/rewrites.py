@@ -105,6 +105,8 @@ def _online_softmax(scalars: Scalars, value: Value) -> int | None:
 @functools.lru_cache(maxsize=4096)
 def in_fewest_passes(region: Region) -> Region:
     """For a row that is streamed: compute statistics that wait for each other in one pass, online."""
+    if region.invariant:
+        return region  # An online statistic is gathered by thread, so its order follows the layout.
     region = rewrite(region, _welford, _online_softmax)
     states = {v.args for v in region.values if isinstance(v, Reduce) and v.combiner == "online_softmax"}
     # A maximum is the first field of the online state, where there is one.

@@ -74,6 +74,8 @@ def _useful_divisors(region: Region) -> tuple[int, ...]:
             if known_divisor(size) % vector:
                 for name in size.free_symbols:
                     divisors[name] = max(divisors[name], vector)
+    if region.invariant:
+        divisors |= dict.fromkeys(space.extents[region.rows].free_symbols, 1)
     return tuple(divisors.values())
 
 

@@ -35,7 +35,7 @@ class Candidate:
 
     region: Region
     inputs: tuple[Node, ...]
-    sizes: tuple[torch.SymInt, ...]
+    sizes: tuple[int | torch.SymInt, ...]
     destinations: tuple[Node, ...] = ()
     """For each output that is written in place, the tensor that it is written into."""
 

@@ -1,7 +1,7 @@
 """One attempt at claiming a graph: what every kind of claim shares."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from inductor_ext.errors import Unsupported
 from inductor_ext.options import Options
 from inductor_ext.regions.fusion import Fusion
+from inductor_ext.regions.invariance import for_any_row_count
 from inductor_ext.regions.nodes import op_name
 from inductor_ext.regions.op import Spec
 from inductor_ext.regions.operands import MATMULS
@@ -42,13 +43,16 @@ class Workspace:
         options: Options,
         rounds_every_op: bool,
         failed: Mapping[Region, str],
+        skipped: Collection[int],
         referee: Referee | None,
     ) -> None:
-        """Regions in `failed` did not build in an earlier attempt, and are declined with that reason."""
+        """From earlier attempts: the regions that `failed` to build, and the positions of `skipped` nodes."""
         self.graph, self.options, self._failed = graph, options, failed
         self.referee = referee
-        self.only_if_faster = options.claim == "faster"
-        self.fusion = Fusion(graph, rounds_every_op)
+        self.only_if_faster = not options.claims_all
+        self.skipped = {node for position, node in enumerate(graph.nodes) if position in skipped}
+        self._origins = {node: {position} for position, node in enumerate(graph.nodes)}
+        self.fusion = Fusion(graph, rounds_every_op, self.skipped)
         self.surgeon = Surgeon(graph, self._is_pure)
         self._launched: dict[Node, Candidate] = {}
 
@@ -71,12 +75,23 @@ class Workspace:
         self, anchor: Node, candidate: Candidate, target: Target, inductors_us: float | None = None
     ) -> list[Node]:
         """`inductors_us` is for the report: the predicted time of what the launch replaces."""
+        if self.options.batch_invariant:
+            candidate = for_any_row_count(candidate)
         outputs = self.surgeon.launch(anchor, candidate, self.spec(candidate, target))
         [node] = outputs[0].all_input_nodes
         node.meta[INDUCTORS_US] = inductors_us
         self.fusion.adopt(node, anchor)
+        self.join(node, [anchor])
         self._launched[node] = candidate
         return outputs
+
+    def join(self, node: Node, others: Iterable[Node]) -> None:
+        """Note that a node stands for other matmuls or reductions as well."""
+        self._origins.setdefault(node, set()).update(*map(self.origins_of, others))
+
+    def origins_of(self, node: Node) -> set[int]:
+        """The positions, in the graph as it came, of the matmuls and reductions that a node stands for."""
+        return self._origins[node]
 
     def kind_of(self, node: Node) -> str | None:
         """If it is one of our launches."""

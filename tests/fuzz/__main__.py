@@ -16,12 +16,13 @@ def main():
     parser.add_argument(
         "--launches", action="store_true", help="also print programs that launch more than under Inductor"
     )
+    parser.add_argument("--on", action="append", default=[], help="an option to set to True, such as verify")
     arguments = parser.parse_args()
     counts = collections.Counter()
     for seed in range(arguments.seed, arguments.seed + arguments.count):
         source = generate(seed)
         compare = arguments.launches and "CLAIM = 'faster'" in source
-        verdict = judge(source, compare)
+        verdict = judge(source, compare, dict.fromkeys(arguments.on, True))
         backend, inductor = verdict.backend, verdict.inductor
         extra = compare and not (backend.fault or inductor.fault) and backend.launches > inductor.launches
         counts.update(

@@ -35,9 +35,9 @@ class Verdict:
         return bool(self.backend.fault and not self.inductor.fault)
 
 
-def judge(source, compare=False):
-    backend = stand_in.call(_outcome, source, "inductor_ext")
-    inductor = stand_in.call(_outcome, source, "inductor") if backend.fault or compare else None
+def judge(source, compare=False, options=None):
+    backend = stand_in.call(_outcome, source, "inductor_ext", options or {})
+    inductor = stand_in.call(_outcome, source, "inductor", {}) if backend.fault or compare else None
     return Verdict(backend, inductor)
 
 
@@ -50,10 +50,10 @@ def as_script(source):
     )
 
 
-def _outcome(source, backend):
+def _outcome(source, backend, options):
     scope, wide = _load(source), _load(source)
     wide.update(dict.fromkeys(_FLOATS, torch.float64))
-    options = {"claim": scope["CLAIM"]} if backend == "inductor_ext" else None
+    options = {"claim": scope["CLAIM"]} | options if backend == "inductor_ext" else None
     compiled = torch.compile(scope["program"], backend=backend, options=options, dynamic=scope["DYNAMIC"])
     eps = max(torch.finfo(dtype).eps for dtype in _precisions(source))
     fault = None

@@ -1,0 +1,81 @@
+"""For `batch_invariant`: make a region the same for any number of rows, and name what no region covers."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_ext.regions.index import ONE, Within, size_symbol
+from inductor_ext.regions.nodes import COLLECTIVES, arguments, op_name
+from inductor_ext.regions.op import LAUNCH
+from inductor_ext.regions.operands import MATMULS, OTHER_MATMULS
+from inductor_ext.regions.reductions import is_reduction
+from inductor_ext.regions.region import Axis, Load, Region, Store, Subscript
+from inductor_ext.regions.translator import Candidate
+
+Access = TypeVar("Access", Load, Store, Subscript)
+
+_ADDS_IN_ITS_OWN_ORDER = (
+    *("attention", "convolution", "cumsum", "cumprod", "batch_norm", "rnn", "lstm", "fft", "linalg"),
+    *("embedding_bag", "scatter_add", "scatter_reduce", "index_add", "index_reduce", "cdist", "_pack_mm"),
+)
+"""Parts of the names of ATen's ops."""
+
+
+def for_any_row_count(candidate: Candidate) -> Candidate:
+    """Pass a static number of rows at launch.
+
+    m < 130: load(64*m + k) if m < 130  ->  m < s0: load(64*m + k) if m < s0
+    """
+    region = replace(candidate.region, invariant=True)
+    rows, count = region.rows, region.space.extents[region.rows]
+    size = size_symbol(region.sizes) if count.is_Integer else count
+    old, new = Within(rows, count), Within(rows, size)
+    weights = set(region.needed_for(dot.args[1] for dot in region.dots.values()))
+
+    def general(access: Access, is_weight: bool = False) -> Access:
+        if count == 1 and not is_weight and not isinstance(access, Subscript):
+            access = _with_row_stride(access, region)
+        moves = old in access.mask or (not isinstance(access, Subscript) and access.address.has(rows))
+        return replace(access, mask=(*[new] * moves, *(each for each in access.mask if each != old)))
+
+    region = replace(
+        region,
+        axes=tuple(Axis(rows, size) if axis.symbol == rows else axis for axis in region.axes),
+        sizes=region.sizes + count.is_Integer,
+        values=tuple(
+            general(value, position in weights) if isinstance(value, Load | Subscript) else value
+            for position, value in enumerate(region.values)
+        ),
+        stores=tuple(map(general, region.stores)),
+    )
+    passed = (int(count),) if count.is_Integer else ()
+    return replace(candidate, region=region, sizes=candidate.sizes + passed)
+
+
+def _with_row_stride(access: Access, region: Region) -> Access:
+    """A lone row's address has lost its stride. Any is right for row 0, so take that of more rows."""
+    assert not isinstance(access, Subscript)
+    tensor = region.tensor_of(access)
+    is_one_row = len(tensor.shape) > 1 and all(extent == 1 for extent in tensor.shape[:-1])
+    if not is_one_row and isinstance(access, Load):
+        return access
+    return replace(access, address=access.address + region.rows * (tensor.strides[-2] if is_one_row else ONE))
+
+
+def uncovered(graph: Graph) -> list[str]:
+    """The ops that regions have left, and whose order of arithmetic may depend on the batch."""
+    return sorted({str(node.target) for node in graph.nodes if _is_uncovered(node)})
+
+
+def _is_uncovered(node: Node) -> bool:
+    target, name = node.target, op_name(node)
+    if name == "index_put":
+        return bool(arguments(node)["accumulate"])
+    if name:
+        is_matmul = name in MATMULS + OTHER_MATMULS
+        return is_matmul or is_reduction(node) or any(part in name for part in _ADDS_IN_ITS_OWN_ORDER)
+    if isinstance(target, torch._ops.OpOverload):
+        return "reduce" in str(target) if target.namespace in COLLECTIVES else target is not LAUNCH
+    return isinstance(target, torch._ops.HigherOrderOperator)

@@ -1,0 +1,1 @@
+"""For the option `verify`: compute a region with ATen, and compare a kernel's result with that."""

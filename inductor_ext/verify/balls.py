@@ -1,0 +1,135 @@
+"""Arithmetic on values that carry a bound on how far another correct implementation may differ.
+
+A fixed tolerance would be too loose for a copy and too tight after a cancellation, or where a rounding
+decides a comparison. Here each op widens the bound by its own rounding, and by what its operands' do.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_ULPS = 8
+"""Covers Triton's approximate division and exponential, and libdevice's functions."""
+_TF32_EPS = 2.0**-10
+
+_EXACT = {
+    *("where", "maximum", "minimum", "relu", "abs", "neg", "sign", "copysign"),
+    *("floor", "ceil", "trunc", "round", "floor_divide", "trunc_divide", "fmod"),
+}
+_CORRECTLY_ROUNDED = {"add", "sub", "mul", "fma"}
+_DIVISIONS = {"div", "rounded_divide", "trunc_divide", "floor_divide", "fmod", "remainder", "reciprocal"}
+_NOT_IN_ATEN: dict[str, Callable[..., Tensor]] = {
+    "fma": lambda a, b, c: a * b + c,
+    "rounded_divide": torch.div,
+    "trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+}
+
+
+@dataclass(frozen=True)
+class Ball:
+    centre: Tensor
+    radius: Tensor
+    """In float64, and of the centre's shape. Where it is infinite, nothing is known."""
+
+    @classmethod
+    def exact(cls, value: Tensor) -> "Ball":
+        return cls(value, value.new_zeros((), dtype=torch.float64).expand(value.shape))
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Ball":
+        return Ball(move(self.centre), move(self.radius))
+
+    def widened(self, ulps: float) -> "Ball":
+        limits = torch.finfo(self.centre.dtype)
+        size = _finite(self.centre).abs()
+        return Ball(self.centre, self.radius + ulps * limits.eps * size + limits.tiny * (size > 0))
+
+    def contains(self, value: Tensor) -> Tensor:
+        return _distance(value, self.centre) <= self.radius
+
+    def ends(self) -> list[Tensor]:
+        centre, unsure = self.centre, self.radius > 0
+        if not unsure.any():
+            return [centre]
+        if centre.dtype == torch.bool:
+            return [centre & ~unsure, centre | unsure]
+        if not centre.is_floating_point():
+            reach = self.radius.clamp(max=2.0**62).ceil().long()
+            return [(centre.long() + sign * reach).to(centre.dtype) for sign in (-1, 1)]
+        return [
+            torch.where(self.radius.isinf(), sign * math.inf, centre + sign * self.radius).to(centre.dtype)
+            for sign in (-1, 1)
+        ]
+
+
+def _finite(value: Tensor) -> Tensor:
+    return value.double().nan_to_num(0.0, 0.0, 0.0)
+
+
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    same = (a == b) | (a.isnan() & b.isnan())
+    apart = (a.double() - b.double()).abs().nan_to_num(math.inf, math.inf)
+    return torch.where(same, 0.0, apart if a.is_floating_point() else apart.clamp(min=1))
+
+
+def _probed(function: Callable[..., Tensor], operands: Sequence[Ball]) -> Ball:
+    """The radius is the furthest that the result moves at any corner of the operands' box."""
+    result = Ball.exact(function(*(operand.centre for operand in operands)))
+    radius = result.radius
+    for corner in itertools.product(*(operand.ends() for operand in operands)):
+        radius = torch.maximum(radius, _distance(function(*corner), result.centre))
+    return Ball(result.centre, radius)
+
+
+def cast(operand: Ball, dtype: torch.dtype) -> Ball:
+    return _probed(lambda value: value.to(dtype), [operand])
+
+
+def apply(op: str, *given: Ball | float) -> Ball:
+    """A row of the op table. A float is a number in the dtype of the last ball."""
+    like = next(operand.centre for operand in reversed(given) if isinstance(operand, Ball))
+    operands = [x if isinstance(x, Ball) else Ball.exact(like.new_tensor(x)) for x in given]
+    aten = _NOT_IN_ATEN.get(op) or getattr(torch.ops.aten, op)
+
+    def function(*values: Tensor) -> Tensor:
+        if op in _DIVISIONS and not like.is_floating_point():  # Lanes past an edge divide by zero.
+            return aten(values[0], torch.where(values[1] == 0, 1, values[1]))
+        return aten(*values)
+
+    result = _probed(function, operands)
+    if result.centre.is_floating_point() and op not in _EXACT:
+        if op not in _CORRECTLY_ROUNDED:  # Fast functions are exact for a slightly different argument.
+            result = _probed(function, [operands[0].widened(2), *operands[1:]])
+        if op == "fma":
+            result = Ball(result.centre, result.radius + apply("mul", *operands[:2]).radius)
+        result = result.widened(1 if op in _CORRECTLY_ROUNDED else _ULPS)
+    # These are not monotonic, so their corners do not bound them.
+    if op in ("eq", "ne"):
+        reach = operands[0].radius + operands[1].radius
+        close = (reach > 0) & (_distance(operands[0].centre, operands[1].centre) <= reach)
+        return Ball(result.centre, close.double())
+    if op in _DIVISIONS:
+        divisor = operands[-1]
+        may_be_zero = (divisor.radius > 0) & (divisor.centre.abs() <= divisor.radius)
+        return Ball(result.centre, torch.where(may_be_zero, math.inf, result.radius))
+    return result
+
+
+def dot(a: Ball, b: Ball, dim: int, dtype: torch.dtype, tf32: bool) -> Ball:
+    """The sum along one dimension of the broadcast product, which keeps that dimension."""
+    dims = list(range(a.centre.ndim))
+
+    def contract(left: Tensor, right: Tensor) -> Tensor:
+        return torch.einsum(left, dims, right, dims, [x for x in dims if x != dim]).unsqueeze(dim)
+
+    # Tensor cores truncate as they accumulate, so their error grows with the length and not with its root.
+    rounding = torch.finfo(dtype).eps * (16 + a.centre.shape[dim] / 8) if dtype.is_floating_point else 0
+    left, right = _finite(a.centre).abs(), _finite(b.centre).abs()
+    radius = contract(left * (rounding + 2 * _TF32_EPS * tf32) + a.radius, right)
+    if b.radius.any():
+        radius = radius + contract(left + a.radius, b.radius)
+    centre = contract(a.centre.double(), b.centre.double()).to(dtype)
+    return Ball(centre, radius.nan_to_num(math.inf, math.inf))

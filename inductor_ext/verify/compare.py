@@ -1,0 +1,91 @@
+"""Run a launch, and compare every element that it stores with the reference."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from sympy import Symbol
+from torch import Tensor
+
+from inductor_ext.errors import Mismatch
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.op import Spec
+from inductor_ext.regions.region import Dot, Reduce, Region, Store, Swap, expressions
+from inductor_ext.verify.balls import Ball
+from inductor_ext.verify.reference import Reference
+from schedules.units import next_power_of_two, round_up
+
+_BOX_ELEMENTS = 1 << 22
+"""The reference holds all its values at once, so it goes through a large launch box by box."""
+
+
+def run_verified(
+    spec: Spec, launch: Callable[[], None], tensors: Sequence[Tensor], sizes: Sequence[int]
+) -> None:
+    """`tensors` are the inputs and then the outputs. Raises `Mismatch`."""
+    region, memory = spec.region, [_memory(tensor) for tensor in tensors]
+    inputs, outputs = memory[: len(region.inputs)], memory[len(region.inputs) :]
+    written = {output.untyped_storage().data_ptr() for output in outputs}
+    inputs = [x.clone() if x.untyped_storage().data_ptr() in written else x for x in inputs]
+    launch()
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        for store in region.stores:
+            for box in _boxes(region, store, sizes):
+                reference = Reference(region, inputs, sizes, box)
+                reference.compute(region.needed_for(store.roots))
+                if fault := _fault(reference, store, outputs[store.output]):
+                    raise Mismatch(
+                        f"{spec.name} disagrees with ATen: {fault}. "
+                        f"To leave it to Inductor, pass options={{'skip': [{spec.name!r}]}}."
+                    )
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
+
+
+def _fault(reference: Reference, store: Store, output: Tensor) -> str | None:
+    expected = reference.values[store.value]
+    stored, *fields = torch.broadcast_tensors(
+        reference.inside(store.mask), reference.index(store.address), expected.centre, expected.radius
+    )
+    address, centre, radius = (field[stored] for field in fields)
+    actual = output[address]
+    wrong = (~Ball(centre, radius).contains(actual)).nonzero()
+    if not len(wrong):
+        return None
+    first = int(wrong[0])
+    return (
+        f"element {int(address[first])} of out{store.output} is {actual[first].item()}, "
+        f"where {centre[first].item()} ± {radius[first].item():.2g} was expected"
+    )
+
+
+def _boxes(region: Region, store: Store, sizes: Sequence[int]) -> Iterator[dict[Symbol, range]]:
+    """Boxes that cover a store. Each spans the whole of every axis that is summed over."""
+    values = tuple(region.values[position] for position in region.needed_for(store.roots))
+    extents = {axis.symbol: evaluate(axis.extent, region.bind(sizes)) for axis in region.axes}
+    whole = {x.depth: extents[x.depth] for x in values if isinstance(x, Dot)}
+    whole |= {
+        x.axis: next_power_of_two(extents[x.axis]) for x in values if isinstance(x, Reduce) and not x.width
+    }
+    groups = [
+        2 * x.distance if isinstance(x, Swap) else x.width for x in values if isinstance(x, Swap | Reduce)
+    ]
+    named = set().union(*(expr.free_symbols for expr in expressions((values, store))))
+    steps = {axis: max(extent, 1) for axis, extent in extents.items() if axis in named - whole.keys()}
+
+    def elements() -> int:
+        """Of the largest value. A product's operand lacks one of the product's axes."""
+        lacked = min(sorted(steps.values())[-2:], default=1) if region.dots and len(steps) > 1 else 1
+        return math.prod(steps.values()) * max(max(whole.values(), default=1) // lacked, 1)
+
+    while elements() > _BOX_ELEMENTS and max(steps.values(), default=1) > 1:
+        longest = max(steps, key=steps.__getitem__)
+        steps[longest] = (steps[longest] + 1) // 2
+    steps |= {axis: round_up(steps[axis], max([1, *groups])) for axis in region.columns if axis in steps}
+    fixed = {axis: range(whole.get(axis, 1)) for axis in extents}
+    for corner in itertools.product(*(range(0, extents[axis], step) for axis, step in steps.items())):
+        yield fixed | {axis: range(x, x + steps[axis]) for axis, x in zip(steps, corner, strict=True)}

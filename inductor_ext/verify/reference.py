@@ -1,0 +1,150 @@
+"""A region's values over a box of its iteration space, from ATen's ops and none of the kernel's code."""
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from sympy import Expr, Symbol
+from torch import Tensor
+
+from inductor_ext.regions.combiners import COMBINERS, identity_of
+from inductor_ext.regions.index import Mask
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.region import (
+    Apply,
+    Cast,
+    Constant,
+    Dot,
+    Inside,
+    Load,
+    Position,
+    Reduce,
+    Region,
+    Subscript,
+    Swap,
+    Value,
+)
+from inductor_ext.verify import balls
+from inductor_ext.verify.balls import Ball
+
+
+class Reference:
+    """Each axis is one dimension of every tensor here, and values broadcast along those that they lack."""
+
+    def __init__(
+        self, region: Region, inputs: Sequence[Tensor], sizes: Sequence[int], box: Mapping[Symbol, range]
+    ) -> None:
+        """Each input is its memory, as one dimension."""
+        self._region, self._inputs, self._box = region, inputs, box
+        self._dims = {axis: dim for dim, axis in enumerate(box)}
+        self._origin = inputs[0].new_zeros([1] * len(box), dtype=torch.int64)
+        self._names: dict[Symbol, Any] = region.bind(sizes)
+        for axis, span in box.items():
+            steps = torch.arange(span.start, span.stop, device=self._origin.device)
+            self._names[axis] = steps.view([len(span) if other == axis else 1 for other in box])
+        self.values: dict[int, Ball] = {}
+
+    def compute(self, positions: Sequence[int]) -> None:
+        for position in positions:
+            value = self._region.values[position]
+            self.values[position] = self._value(value, [self.values[arg] for arg in value.args])
+
+    def index(self, expr: Expr) -> Tensor:
+        return self._origin + evaluate(expr, self._names)
+
+    def inside(self, mask: Mask) -> Tensor:
+        inside = self._origin == 0
+        for condition in mask:
+            index = self.index(condition.index)
+            inside = inside & (index >= 0) & (index < self.index(condition.extent))
+        return inside
+
+    def _value(self, value: Value, args: list[Ball]) -> Ball:
+        dtype = getattr(torch, value.dtype)
+        match value:
+            case Constant(literal=text):
+                return self._constant(
+                    float(text) if dtype.is_floating_point else ast.literal_eval(text), dtype
+                )
+            case Load():
+                memory, address = self._inputs[value.input], self.index(value.address)
+                loaded = memory[address.clamp(0, len(memory) - 1)] if len(memory) else address.to(dtype)
+                return _at_subscripts(loaded.where(self.inside(value.mask), memory.new_zeros(())), args)
+            case Position():
+                return _at_subscripts(self.index(value.index).to(dtype), args)
+            case Inside():
+                return _at_subscripts(self.inside(value.mask), args)
+            case Subscript():
+                self._names[value.name] = args[0].centre
+                return args[0]
+            case Cast():
+                return balls.cast(args[0], dtype)
+            case Apply():
+                return balls.apply(value.op, *args)
+            case Swap():
+                # Of matmuls side by side, a box spans only one.
+                column = max(self._region.columns, key=lambda axis: len(self._box[axis]))
+                partners = torch.arange(len(self._box[column]), device=self._origin.device) ^ value.distance
+                return self._along(args[0], column).moved(
+                    lambda x: x.index_select(self._dims[column], partners)
+                )
+            case Dot():
+                a, b = (self._masked(operand, value.mask, 0, value.depth) for operand in args[:2])
+                product = balls.dot(a, b, self._dims[value.depth], dtype, value.tf32)
+                return balls.apply("add", product, args[2]) if len(args) == 3 else product
+            case Reduce():
+                return self._reduce(value, args)
+
+    def _constant(self, number: float, dtype: torch.dtype) -> Ball:
+        return Ball.exact(self._origin.new_full(self._origin.shape, number, dtype=dtype))
+
+    def _along(self, ball: Ball, axis: Symbol) -> Ball:
+        shape = [len(span) if other == axis else -1 for other, span in self._box.items()]
+        return ball.moved(lambda x: x.expand(shape))
+
+    def _masked(self, ball: Ball, mask: Mask, fill: float, axis: Symbol) -> Ball:
+        filler = self._constant(fill, ball.centre.dtype)
+        return self._along(balls.apply("where", Ball.exact(self.inside(mask)), ball, filler), axis)
+
+    def _reduce(self, reduce: Reduce, args: list[Ball]) -> Ball:
+        def fold(combiner: str, term: Callable[[Ball], Ball | float]) -> Ball:
+            element = term(args[0])
+            lanes = element if isinstance(element, Ball) else self._constant(element, args[0].centre.dtype)
+            return self._merged(reduce, combiner, [lanes])[0]
+
+        summarise = COMBINERS[reduce.combiner].summarise
+        if summarise and len(args) == 1:
+            return summarise(balls.apply, fold)[reduce.field]
+        return self._merged(reduce, reduce.combiner, args)[reduce.field]
+
+    def _merged(self, reduce: Reduce, combiner: str, fields: Sequence[Ball]) -> Sequence[Ball]:
+        """Neighbours merge until one lane is left of each group. The box is a multiple of the group."""
+        dim, lanes = self._dims[reduce.axis], len(self._box[reduce.axis])
+        identity = identity_of(combiner, [str(field.centre.dtype).removeprefix("torch.") for field in fields])
+        mask = (*reduce.mask, *self._region.space.edges([reduce.axis]))
+        pairs = zip(fields, identity, strict=True)
+        state: Sequence[Ball] = [self._masked(field, mask, fill, reduce.axis) for field, fill in pairs]
+        for _ in range(int(math.log2(reduce.width or lanes))):
+            sides = (functools.partial(_every_other, dim=dim, start=start) for start in (0, 1))
+            state = COMBINERS[combiner].merge(
+                balls.apply, *([x.moved(side) for x in state] for side in sides)
+            )
+        if state[0].centre.is_floating_point() and combiner in ("sum", "welford", "online_softmax"):
+            # A thread adds up its share one by one, which loses more than this tree does.
+            state = [Ball(x.centre, x.radius * (4 + math.sqrt(lanes) / 16)) for x in state]
+        return [field.moved(lambda x: x.repeat_interleave(reduce.width or 1, dim)) for field in state]
+
+
+def _every_other(tensor: Tensor, dim: int, start: int) -> Tensor:
+    return tensor.unflatten(dim, (-1, 2)).select(dim + 1, start)
+
+
+def _at_subscripts(value: Tensor, subscripts: Sequence[Ball]) -> Ball:
+    """Nothing is known of what lies at an index that a rounding could change."""
+    radius = Ball.exact(value).radius
+    for subscript in subscripts:
+        radius = torch.where(subscript.radius > 0, math.inf, radius)
+    return Ball(value.expand(radius.shape), radius)

@@ -1,0 +1,55 @@
+"""`skip` leaves a kernel's work to Inductor, and the other kernels as they are."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import inductor_ext
+from tests.support.harness import check, meta, randn, weight
+
+
+def names(fn, args, **options):
+    return [kernel.name for kernel in inductor_ext.explain(fn, args, options=options).kernels]
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_one_kernel_goes_and_the_other_stays(position):
+    def fn(x, w):
+        return (x @ w).relu(), x.softmax(0)
+
+    args = randn(40, 64), weight(64, 48)
+    both = names(fn, args, claim="all")
+    skipped, kept = both[position], both[1 - position]
+    [spec] = check(fn, *args, kinds=[kept.split("_")[0]], skip=[skipped])
+    assert spec.name == kept
+    [declined, *_] = inductor_ext.explain(fn, args, options={"claim": "all", "skip": skipped}).declined
+    assert "skip" in declined.reason
+
+
+def layer(x, gain, gate, up, down):
+    h = F.rms_norm(x, x.shape[-1:], gain)
+    return x + (F.silu(h @ gate) * (h @ up)) @ down
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (layer, [(128, 576), (576,), (576, 1536), (576, 1536), (1536, 576)]),
+        (lambda x, w: x @ w, [(64, 65536), (65536, 64)]),
+        (lambda x, w: x @ w, [(4096, 4097), (4097, 4096)]),
+        (lambda x: x.softmax(-1), [(2, 1 << 20)]),
+    ],
+    ids=["folded and gated", "split along K", "padded", "two stages"],
+)
+@pytest.mark.parametrize("claim", ["faster", "all"])
+def test_skipping_every_name_leaves_no_kernel(fn, shapes, claim):
+    args = [meta(*shape) for shape in shapes]
+    found = names(fn, args, claim=claim)
+    assert found or claim == "faster"
+    assert names(fn, args, claim=claim, skip=found) == []
+
+
+@pytest.mark.parametrize("skip", ["gelu", ["matmul"], [3], True])
+def test_what_is_not_a_kernels_name_is_refused(skip):
+    with pytest.raises(ValueError, match="skip takes kernel names"):
+        names(torch.mm, (meta(8, 8), meta(8, 8)), skip=skip)
