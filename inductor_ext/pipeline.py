@@ -19,10 +19,16 @@ from inductor_ext.families import Family, Schedule, family_of
 from inductor_ext.ir.barriers import count_barriers, insert_barriers, merge_barriers, prune_barriers
 from inductor_ext.ir.passes import hoist_invariants, merge_duplicates, remove_dead
 from inductor_ext.ir.verifier import verify
+from inductor_ext.regions.fusion import allow_deep_regions
 from inductor_ext.regions.op import Spec
 from inductor_ext.regions.specialise import Variant, specialise
 from inductor_ext.runtime.resources import Resources, read_resources
-from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, TRITON_GUARDS_SHARED_MEMORY, compile_source
+from inductor_ext.runtime.toolchain import (
+    LANGUAGE_LOCK,
+    TRITON_GUARDS_SHARED_MEMORY,
+    compile_source,
+    replacing_cache_entries,
+)
 from schedules.cost import Estimate
 from schedules.target import Chip, target_for
 
@@ -52,6 +58,7 @@ def write(spec: Spec, variant: Variant, family: Family, schedule: Schedule) -> t
 def _write(
     name: str, variant: Variant, family: Family, schedule: Schedule, prune: bool
 ) -> tuple[Source, tuple[int, int]]:
+    allow_deep_regions()
     program = family.build(variant.region, schedule, variant.wide)
     body = insert_barriers(remove_dead(program.body))
     inserted = count_barriers(body)
@@ -65,7 +72,11 @@ def _write(
 
 @functools.lru_cache(maxsize=4096)
 def _resources(source: Source, chip: Chip) -> Resources:
-    return read_resources(compile_source(source, chip))
+    try:
+        return read_resources(compile_source(source, chip))
+    except Exception:  # Its entry in Triton's cache may be damaged.
+        with replacing_cache_entries():
+            return read_resources(compile_source(source, chip))
 
 
 def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:

@@ -34,14 +34,15 @@ def explain_layer(m, n, k, target="h100", dtype=torch.float16):
 )
 def test_a_fused_layer_fits(target, shape):
     report = explain_layer(*shape, target)
-    kernel = report.kernels[-1]
+    # A product that is split along K has its epilogue in a second launch.
+    [kernel], last = (each for each in report.kernels if each.kind == "matmul"), report.kernels[-1]
     assert not report.declined
     assert all(
         each.shared_bytes <= target_named(target).chip.shared_bytes_per_block for each in report.kernels
     )
     assert all(each.spill_bytes == 0 for each in report.kernels)
-    assert "erf" in kernel.source
-    assert "in3" in kernel.source
+    assert "erf" in last.source
+    assert ("in3" if last is kernel else "in2") in last.source
     assert re.search("mma|v_mfma", kernel.assembly)
     if target == "h100" and shape != SHAPES[-1]:
         assert "wgmma.mma_async" in kernel.assembly

@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import inductor_ext.inductor.lowering  # noqa: F401  (registers the lowering)
 from inductor_ext import pipeline
-from inductor_ext.errors import BuildError, BuildWarning, InvarianceWarning, Unsupported
+from inductor_ext.errors import BuildError, BuildWarning, InvarianceWarning
 from inductor_ext.inductor.autotune import Stopwatch, stopwatch_for
 from inductor_ext.inductor.debug import record_kernels
 from inductor_ext.inductor.settings import compile_threads, source_digest
@@ -25,8 +24,8 @@ from inductor_ext.regions.nodes import source_line
 from inductor_ext.regions.products import allows_tf32
 from inductor_ext.regions.region import Region
 from inductor_ext.regions.workspace import Workspace
-from inductor_ext.runtime.devices import chip_of
-from schedules.target import Target, UnsupportedChip, target_for, target_named
+from inductor_ext.runtime.devices import device_target
+from schedules.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -43,43 +42,42 @@ def take_regions(
     referee = None if options.batch_invariant else referee
     while True:
         workspace = Workspace(graph, options, config.emulate_precision_casts, failed, skipped, referee)
-        declined = claim_regions(workspace, target_of)
+        try:
+            declined = claim_regions(workspace, target_of)
+        except Exception as error:
+            return _give_up(workspace, "planning failed", error)
         nodes = graph.find_nodes(op="call_function", target=op.LAUNCH)
+        launches = {op.loads(node.args[0]): node for node in nodes}
         if unwanted := [node for node in nodes if op.loads(node.args[0]).name in options.skip]:
             skipped.update(*map(workspace.origins_of, unwanted))
-            workspace.surgeon.undo()
-            continue
-        launches = {op.loads(node.args[0]): node for node in nodes}
-        errors = pipeline.build_all(launches, compile_threads())
-        if not errors:
-            for node in nodes if referee else ():
-                node.update_arg(0, op.dumps(referee.fastest(op.loads(node.args[0]))[0]))  # type: ignore[union-attr]
-            if options.batch_invariant and (left := uncovered(graph)):
-                message = (
-                    f"batch_invariant does not cover {', '.join(left)}: their bits may depend on the batch"
-                )
-                warnings.warn(message, InvarianceWarning, stacklevel=2)
-            return declined
-        for spec, error in errors.items():
-            failed[spec.region] = f"{spec.name} failed to build: {error}"
-            message = f"{failed[spec.region]}\nIt comes from {source_line(launches[spec])}"
-            if options.claims_all:
-                raise BuildError(message) from error
-            warnings.warn(f"{message}\nInductor compiles it instead.", BuildWarning, stacklevel=2)
+        elif errors := pipeline.build_all(launches, compile_threads()):
+            for spec, failure in errors.items():
+                if isinstance(failure, OSError):
+                    return _give_up(workspace, "Triton cannot use its cache or its tools", failure)
+                failed[spec.region] = f"{spec.name} failed to build: {failure}"
+                message = f"{failed[spec.region]}\nIt comes from {source_line(launches[spec])}"
+                _report(options, message, failure, "it")
+        else:
+            break
         workspace.surgeon.undo()
+    for node in nodes if referee else ():
+        node.update_arg(0, op.dumps(referee.fastest(op.loads(node.args[0]))[0]))  # type: ignore[union-attr]
+    if options.batch_invariant and (left := uncovered(graph)):
+        message = f"batch_invariant does not cover {', '.join(left)}: their bits may depend on the batch"
+        warnings.warn(message, InvarianceWarning, stacklevel=2)
+    return declined
 
 
-def device_target(device: torch.device, options: Options) -> Target:
-    if device.type == "cuda":
-        try:
-            return target_for(chip_of(device))
-        except UnsupportedChip as error:
-            raise Unsupported(str(error)) from None
-    if device.type == "cpu" and options.simulate:
-        return target_named(options.simulate)
-    raise Unsupported(
-        f"it is on {device.type}" + ", and the option simulate is not set" * (device.type == "cpu")
-    )
+def _give_up(workspace: Workspace, what: str, error: Exception) -> list[Declined]:
+    _report(workspace.options, f"{what}: {type(error).__name__}: {error}", error, "the whole graph")
+    workspace.surgeon.undo()
+    return []
+
+
+def _report(options: Options, message: str, error: Exception, left: str) -> None:
+    if options.claims_all:
+        raise BuildError(message) from error
+    warnings.warn(f"{message}\nInductor compiles {left} instead.", BuildWarning, stacklevel=2)
 
 
 class RegionPass(CustomGraphPass):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
-from sympy import Expr, Symbol
+from sympy import Expr, Symbol, sympify
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
@@ -22,7 +22,7 @@ class Composition:
         self.inputs: dict[Node, Tensor] = {}
         self.outputs: list[Tensor] = []
         self.stores: list[Store] = []
-        self._sizes: dict[Expr, torch.SymInt] = {}
+        self._sizes: dict[Expr, int | torch.SymInt] = {}
         self._destinations: list[Node] = []
         self._subscripts, self._exact = 0, False
 
@@ -30,8 +30,8 @@ class Composition:
         """A region in this one's inputs, sizes and subscripts, with some of its axes renamed."""
         region, names = candidate.region, dict(axes)
         for old, size in zip(region.size_symbols, candidate.sizes, strict=True):
-            self._sizes.setdefault(size.node.expr, size)
-            names[old] = size_symbol(list(self._sizes).index(size.node.expr))
+            self._sizes.setdefault(sympify(size), size)
+            names[old] = size_symbol(list(self._sizes).index(sympify(size)))
         for value in region.values:
             if isinstance(value, Subscript):
                 names[value.name] = symbol(f"i{self._subscripts}")

@@ -2,6 +2,7 @@
 
 import heapq
 import operator
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -38,6 +39,11 @@ _INLINED_BY_INDUCTOR = {
     "_low_memory_max_pool_with_offsets",
 }
 """Beside pointwise ops and reductions."""
+
+
+def allow_deep_regions() -> None:
+    """Translating and building recurse along a region's longest chain. Inductor raises the limit likewise."""
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 48 * MOST_NODES))
 
 
 class Fusion:

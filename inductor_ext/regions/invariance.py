@@ -14,7 +14,7 @@ from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.region import Axis, Load, Region, Store, Subscript
 from inductor_ext.regions.translator import Candidate
 
-Access = TypeVar("Access", Load, Store, Subscript)
+Access = TypeVar("Access", bound=Load | Store | Subscript)
 
 _ADDS_IN_ITS_OWN_ORDER = (
     *("attention", "convolution", "cumsum", "cumprod", "batch_norm", "rnn", "lstm", "fft", "linalg"),
@@ -38,7 +38,7 @@ def for_any_row_count(candidate: Candidate) -> Candidate:
         if count == 1 and not is_weight and not isinstance(access, Subscript):
             access = _with_row_stride(access, region)
         moves = old in access.mask or (not isinstance(access, Subscript) and access.address.has(rows))
-        return replace(access, mask=(*[new] * moves, *(each for each in access.mask if each != old)))
+        return replace(access, mask=((new,) if moves else ()) + tuple(x for x in access.mask if x != old))
 
     region = replace(
         region,

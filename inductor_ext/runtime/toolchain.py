@@ -1,8 +1,10 @@
 """Triton's compiler, with no driver and no JIT."""
 
+import contextlib
 import hashlib
 import linecache
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import triton
@@ -25,6 +27,16 @@ LANGUAGE_LOCK = threading.RLock()
 TRITON_GUARDS_SHARED_MEMORY = True
 """Every supported release puts a block barrier between conflicting accesses to shared memory, before an
 arrival and after the wait for a store. The core tests find them in the PTX."""
+
+
+_KNOBS_LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def replacing_cache_entries() -> Iterator[None]:
+    with _KNOBS_LOCK, triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        yield
 
 
 def shared_layout(parameter: Parameter) -> Any:

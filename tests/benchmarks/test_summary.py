@@ -6,7 +6,7 @@ from benchmarks.summary import summary
 
 def record(name, tag, ours_us, device="a GPU", measured=True, accurate=True, **fields):
     def result(us):
-        return {mode: {"us": us} for mode in records.MODES} | {"peak_bytes": 1}
+        return {mode: {"us": us} for mode in records.MODES} | {"peak_bytes": 1, "compile_seconds": 1.0}
 
     contenders = {rival: result(100.0) for rival in ("eager", "inductor", "max-autotune")}
     contenders["ours"] = result(ours_us) | {"accurate": accurate, "our_launches": {"matmul": 1}}

@@ -66,7 +66,7 @@ def _outcome(source, backend, options):
             except (RuntimeError, IndexError, ValueError):
                 continue  # The program was written for its first size, and need not hold for another.
             try:
-                fault = _first_fault(_call(compiled, scope, n), eager, exact, eps)
+                fault = first_fault(_call(compiled, scope, n), eager, exact, eps)
             except Exception as error:
                 fault = "".join(traceback.format_exception_only(error)).strip()[:600]
             if fault:
@@ -105,7 +105,7 @@ def _learns(x, scope):
     return scope["GRADIENTS"] and x.is_floating_point()
 
 
-def _first_fault(got, eager, exact, eps):
+def first_fault(got, eager, exact, eps):
     for name, theirs in eager.items():
         ours = got[name]
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):

@@ -30,7 +30,7 @@ def test_the_toy_in_gluon():
         logits = torch.compile(model, backend="inductor_ext", options={"simulate": "h100", "gluon": True})(
             tokens
         )
-    assert seen.count("gluon") >= 6
+    assert seen.count("gluon") == 4  # The output projections and the head, which have one plain product.
     assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
 
 

@@ -121,7 +121,7 @@ def test_harmless_edits_pass(pattern, replacement):
     check(kernel, source)
 
 
-@pytest.mark.parametrize(("k", "stages"), [(40, 2), (128, 2), (136, 3), (256, 4), (320, 5), (4096, 6)])
+@pytest.mark.parametrize(("k", "stages"), [(40, 2), (128, 2), (136, 3), (256, 4), (320, 5), (448, 6)])
 def test_rings_of_every_depth_pass(k, stages):
     kernel = matmul(100, 72, k)
     assert kernel.schedule.tile.stages == stages

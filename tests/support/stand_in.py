@@ -27,13 +27,13 @@ from tests.support.stand_in_device import GPU_NAME
 from tests.support.stand_in_process import Process
 from tests.support.stand_in_recording import recording
 
-__all__ = ["GPU_NAME", "call", "recording", "run"]
+__all__ = ["GPU_NAME", "call", "on_device", "recording", "run"]
 
 
 def call(function, *args, **kwargs):
     """Run a module-level function in the stand-in's process, which all tests share, and return its result."""
     try:
-        return _process().call(_on_device, function, args, kwargs)
+        return _process().call(on_device, function, args, kwargs)
     except BrokenProcessPool:
         _process.cache_clear()  # One crash must not fail every later test.
         raise
@@ -55,7 +55,7 @@ def _process():
     return Process(cache.name)
 
 
-def _on_device(function, args, kwargs):
+def on_device(function, args, kwargs):
     stand_in_device.install()
     torch._dynamo.reset()
     torch.manual_seed(0)
