@@ -3,6 +3,7 @@
 Each tensor gets an address range of its own, far from the others, so every pointer tells whose it is.
 """
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,7 +37,9 @@ class Buffer:
             if size > 1 and stride
         )
         span = 1 + sum(stride * (size - 1) for stride, size in self._dims) if tensor.numel() else 0
-        self.bytes = tensor.detach().as_strided((span,), (1,)).view(torch.uint8).numpy()
+        # `Tensor.numpy` would forbid resizing the storage for good, and FSDP frees weights that way.
+        buffer = (ctypes.c_uint8 * (span * self.item_bytes)).from_address(tensor.data_ptr())
+        self.bytes, self._owner = np.frombuffer(buffer, np.uint8), tensor
         self._span, self._written = span, np.zeros(span, bool) if is_output else None
         reach, self._gaps = 1, False
         for stride, size in self._dims:

@@ -46,8 +46,16 @@ def on_ranks(tmp_path_factory):
         yield run
 
 
+class Block(nn.Sequential):
+    def forward(self, x):
+        """Dynamo starts no graph in one of torch's own modules that a wrapper calls."""
+        return super().forward(x)
+
+
 def data_parallel(model):
-    return nn.parallel.DistributedDataParallel(model)
+    """With buckets so small that Dynamo splits the graph between them."""
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
+    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
 
 
 def fully_sharded(model):
@@ -62,7 +70,7 @@ def tensor_parallel(model):
 def training_step(rank, parallelise):
     torch._dynamo.reset()
     torch.manual_seed(0)
-    alone = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 24))
+    alone = Block(nn.LayerNorm(32), nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 24))
     x, model = torch.randn(RANKS, 20, 32), parallelise(copy.deepcopy(alone))
     share = slice(None) if parallelise is tensor_parallel else rank
     with launches() as seen:
@@ -85,8 +93,8 @@ def test_a_training_step_matches_one_process_with_every_product_ours(on_ranks, p
 def around_a_collective(rank):
     def fn(x, w):
         product = x @ w
-        total = collectives.all_reduce(x.sum(-1), "sum", dist.group.WORLD)
-        return product.tanh(), total * 2
+        total = collectives.all_reduce(product, "sum", dist.group.WORLD)
+        return product.tanh() * total
 
     torch.manual_seed(rank)
     args = torch.randn(20, 32), torch.randn(32, 16)
@@ -97,4 +105,4 @@ def around_a_collective(rank):
 
 
 def test_fusion_does_not_cross_a_collective(on_ranks):
-    assert on_ranks(around_a_collective) == [[("matmul", []), ("reduction", [])]] * RANKS
+    assert on_ranks(around_a_collective) == [[("matmul", [])]] * RANKS
