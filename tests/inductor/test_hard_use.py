@@ -17,10 +17,11 @@ from torch.utils.checkpoint import checkpoint
 import inductor_ext
 from inductor_ext.errors import BuildWarning
 from inductor_ext.inductor import backend
-from inductor_ext.regions import claims
+from inductor_ext.kernel import Kernel
+from inductor_ext.regions import claims, op
 from inductor_ext.regions.fusion import MOST_NODES
 from inductor_ext.regions.translator import Translator
-from inductor_ext.runtime import devices
+from inductor_ext.runtime import devices, launch
 from schedules.target import target_named
 from tests.support import stand_in
 from tests.support.harness import (
@@ -89,6 +90,21 @@ def test_a_reduction_reads_beyond_two_to_the_31_elements():
     check(lambda x: x.softmax(-1), x, kinds=["reduction"])
 
 
+def test_a_kernel_is_loaded_for_its_tensors_device_and_launched_on_that_devices_stream():
+    with launches() as specs:
+        compiled(layer)(randn(24, 40), weight(40, 32))
+    kernel = Kernel(op.dumps(specs[0]))
+    with mock.patch.object(launch, "_loaded") as loaded, mock.patch.object(launch, "driver") as driver:
+        driver.active.get_current_stream = "stream of {}".format
+        for device in (1, 0, 1):
+            tensor = mock.Mock(get_device=lambda device=device: device)
+            with mock.patch("inductor_ext.kernel._address", lambda tensor: 256):
+                kernel([tensor] * 3, ())
+    assert [call.args[2] for call in loaded.call_args_list] == [1, 0]
+    streams = [call.args[3] for call in loaded.return_value.run.call_args_list]
+    assert streams == ["stream of 1", "stream of 0", "stream of 1"]
+
+
 def checkpointed():
     def block(x, w):
         return F.gelu(F.layer_norm(x, x.shape[-1:]) @ w) @ w.t()
@@ -102,7 +118,7 @@ def checkpointed():
 def test_activation_checkpointing():
     run = stand_in.run(checkpointed, options={"claim": "all"})
     assert_accurate(run.result, run.eager, run.exact)
-    assert not [launch for launch in run.launches if launch.kind == "extern"]
+    assert not [x for x in run.launches if x.kind == "extern"]
     products = [len(x.spec.region.dots) for x in run.launches if x.spec and x.backward]
     assert sum(products) == 10  # Two for each of the four in the forward pass, and two that are repeated.
 
@@ -149,7 +165,7 @@ def around_a_users_kernel():
     args = randn(24, 32), weight(32, 32)
     with stand_in.recording() as run:
         got = torch.compile(fn, backend="inductor_ext", options={"claim": "all"}, fullgraph=True)(*args)
-    return [launch.kind for launch in run.launches], got, expected(*args), in_float64(expected, args)
+    return [x.kind for x in run.launches], got, expected(*args), in_float64(expected, args)
 
 
 def test_the_users_own_triton_kernel_between_ours():
