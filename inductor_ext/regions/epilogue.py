@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from sympy import Expr
 from torch.fx import Node
 
-from inductor_ext.regions.fusion import MOST_NODES, Fusion, cheapest_cut, is_elementwise
+from inductor_ext.regions.fusion import Fusion, cheapest_cut, has_room, is_elementwise
 from inductor_ext.regions.index import (
     ONE,
     ZERO,
@@ -83,7 +83,7 @@ class Epilogue:
         pending, seen = list(self._anchors), set(self._anchors)
         while pending:
             node = heapq.heappop(pending)
-            room = len(self.members) < MOST_NODES or node.target is operator.getitem
+            room = has_room(self.members) or node.target is operator.getitem
             placement = self._place(node) if room and fusion.together(first, node) else None
             sides = (source for source in tensor_inputs(node) if source not in self.members)
             before = self.before

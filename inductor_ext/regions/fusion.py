@@ -19,6 +19,7 @@ from inductor_ext.regions.nodes import (
     size_bytes,
     tensor_inputs,
 )
+from inductor_ext.regions.ops import OPS
 from inductor_ext.regions.pointwise import is_pointwise
 from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.sizes import Sizes
@@ -26,6 +27,8 @@ from inductor_ext.regions.views import view_of, view_source
 
 MOST_NODES = 128
 """A region takes at most this many consumers and this many producers, which keeps the pass linear."""
+_LIBRARY_CALL_NODES = 5
+"""What a call of libdevice counts as. It is inlined for each element, and is slow to compile."""
 
 _GATHERING = ("cat", "iota", *LOOKUPS)
 _MOST_PIECES = 4
@@ -39,6 +42,11 @@ _INLINED_BY_INDUCTOR = {
     "_low_memory_max_pool_with_offsets",
 }
 """Beside pointwise ops and reductions."""
+
+
+def has_room(nodes: Iterable[Node], most: int = MOST_NODES) -> bool:
+    rows = (OPS.get(op_name(node)) for node in nodes)
+    return sum(_LIBRARY_CALL_NODES if row and row.calls_library else 1 for row in rows) < most
 
 
 def allow_deep_regions() -> None:
@@ -111,7 +119,7 @@ class Fusion:
             if not (self.computable(node) and self.together(anchor, node)):
                 continue
             required = before is not None and not node < before
-            optional = node not in kept and len(absorbed) < MOST_NODES
+            optional = node not in kept and has_room(absorbed)
             if all(user in dying for user in node.users) and optional:
                 dying.add(node)
             cheap = _is_free(node) or (repeats_unary and _is_unary_and_never_stored(node))

@@ -16,6 +16,7 @@ from inductor_ext.regions.fusion import (
     MOST_NODES,
     Fusion,
     cheapest_cut,
+    has_room,
     inductor_would_inline,
     is_elementwise,
 )
@@ -173,7 +174,7 @@ class Neighbourhood:
         while self._pending:
             node = heapq.heappop(self._pending)
             self._frontier = max(self._frontier, node)
-            room = len(self.members) < MOST_NODES or node.target is operator.getitem
+            room = has_room(self.members) or node.target is operator.getitem
             index = self._index_of(node) if room else None
             reads_member = any(source in self.members for source in tensor_inputs(node))
             if not reads_member and not is_reduction(node):
@@ -205,7 +206,7 @@ class Neighbourhood:
     def can_add(self, node: Node) -> bool:
         """Whether the region can compute one more node without coming to depend on itself."""
         members = self.members | {node}
-        if len(members) > 2 * MOST_NODES or not self._available(node):
+        if not has_room(self.members, 2 * MOST_NODES) or not self._available(node):
             return False
         inputs = self.inputs(members)
         last = max(inputs, default=self.anchor)

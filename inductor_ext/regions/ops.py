@@ -23,6 +23,10 @@ class Op:
         text = self.floats or self.integers or self.booleans or ""
         return sum(f"{{{position}}}" in text for position in range(3))
 
+    @property
+    def calls_library(self) -> bool:
+        return "libdevice." in (self.floats or "")
+
     def result_dtype(self, operands: str) -> str:
         return "bool" if self.operands == "promoted" else operands
 

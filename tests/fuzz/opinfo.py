@@ -45,7 +45,7 @@ def _in_a_region(result):
 
 
 def run_samples(name, dtypes=DTYPES, most=None):
-    """Counts, and a description of each fault that stock Inductor does not share."""
+    """Counts, and a description of each fault. A shared one is stock Inductor's too."""
     info, counts, faults = _infos()[name], collections.Counter(), []
     is_pointwise = info.name in _POINTWISE or info.variant_test_name == "binary"
     for dtype in (dtype for dtype in dtypes if dtype in info.supported_dtypes("cpu")):
@@ -58,9 +58,11 @@ def run_samples(name, dtypes=DTYPES, most=None):
             args = sample.input, *sample.args
             fault, ours = _outcome(program, args, backend="inductor_ext", options={"claim": "all"})
             shared = bool(fault and _outcome(program, args, backend="inductor")[0])
-            counts.update(samples=1, ours=int(ours), shared=int(shared))
-            if fault and not shared:
-                faults.append(f"{name}, {dtype}, sample {number}: {fault}")
+            counts.update(
+                samples=1, ours=int(ours), shared=int(shared), mismatches=int(bool(fault) and not shared)
+            )
+            if fault:
+                faults.append(f"{'SHARED' if shared else 'MISMATCH'}: {dtype}, sample {number}: {fault}")
     return counts, faults
 
 
@@ -84,18 +86,18 @@ def _outcome(program, args, **settings):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz.opinfo", description=__doc__)
     parser.add_argument("ops", nargs="*", help="OpInfo's names; all by default")
-    counts, mismatches = collections.Counter(), 0
+    counts = collections.Counter()
     for name in parser.parse_args().ops or stand_in.call(names):
         found, faults = stand_in.call(run_samples, name)
-        counts, mismatches = counts + found, mismatches + len(faults)
+        counts += found
         print(
             f"{name}: {found['ours']} of {found['samples']} ran our kernels", *faults, sep="\n  ", flush=True
         )
     print(
-        f"{counts['samples']} samples, {counts['ours']} ran our kernels, {mismatches} mismatches, "
+        f"{counts['samples']} samples, {counts['ours']} ran our kernels, {counts['mismatches']} mismatches, "
         f"{counts['shared']} more that Inductor shares"
     )
-    return int(mismatches > 0)
+    return int(counts["mismatches"] > 0)
 
 
 if __name__ == "__main__":

@@ -234,6 +234,7 @@ def test_planning_a_chain_does_not_grow_with_its_length():
         with spy as evaluate:
             report = inductor_ext.explain(chain, (meta(32, 32), meta(32, 32), length), options=OPTIONS)
         assert [kernel.kind for kernel in report.kernels] == ["matmul", "reduction"]
+        assert all(kernel.source.count("libdevice.sin") < MOST_NODES for kernel in report.kernels)
         return evaluate.call_count
 
     assert evaluations(5 * MOST_NODES) == evaluations(9 * MOST_NODES)
