@@ -54,7 +54,7 @@ def take_regions(
             for spec, failure in errors.items():
                 if isinstance(failure, OSError):
                     return _give_up(workspace, "Triton cannot use its cache or its tools", failure)
-                failed[spec.region] = f"{spec.name} failed to build: {failure}"
+                failed[spec.region] = f"{spec.name} failed to build: {type(failure).__name__}: {failure}"
                 message = f"{failed[spec.region]}\nIt comes from {source_line(launches[spec])}"
                 _report(options, message, failure, "it")
         else:

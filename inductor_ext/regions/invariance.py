@@ -11,7 +11,9 @@ from inductor_ext.regions.nodes import COLLECTIVES, arguments, op_name
 from inductor_ext.regions.op import LAUNCH
 from inductor_ext.regions.operands import MATMULS, OTHER_MATMULS
 from inductor_ext.regions.reductions import is_reduction
-from inductor_ext.regions.region import Axis, Load, Region, Store, Subscript
+from inductor_ext.regions.region import Apply, Axis, Cast, Dot, Load, Region, Store, Subscript, Value
+from inductor_ext.regions.rewrites import rewrite
+from inductor_ext.regions.scalars import Scalars
 from inductor_ext.regions.translator import Candidate
 
 Access = TypeVar("Access", bound=Load | Store | Subscript)
@@ -28,7 +30,7 @@ def for_any_row_count(candidate: Candidate) -> Candidate:
 
     m < 130: load(64*m + k) if m < 130  ->  m < s0: load(64*m + k) if m < s0
     """
-    region = replace(candidate.region, invariant=True)
+    region = replace(_with_bias_unrounded(candidate.region), invariant=True)
     rows, count = region.rows, region.space.extents[region.rows]
     size = size_symbol(region.sizes) if count.is_Integer else count
     old, new = Within(rows, count), Within(rows, size)
@@ -52,6 +54,28 @@ def for_any_row_count(candidate: Candidate) -> Candidate:
     )
     passed = (int(count),) if count.is_Integer else ()
     return replace(candidate, region=region, sizes=candidate.sizes + passed)
+
+
+def _with_bias_unrounded(region: Region) -> Region:
+    """torch makes a linear layer `addmm` if its input is contiguous, as a batch of one may be, and else `mm`.
+
+    round(x @ w) + bias  ->  x @ w + bias
+    """
+
+    def rule(scalars: Scalars, value: Value) -> int | None:
+        if not (isinstance(value, Apply) and value.op == "add"):
+            return None
+        product, addend = value.args
+        while isinstance(cast := scalars.values[product], Cast):
+            [product] = cast.args
+        while isinstance(bias := scalars.values[addend], Cast):
+            [addend] = bias.args
+        is_bias = isinstance(bias, Load) and len(region.tensor_of(bias).shape) == 1
+        if is_bias and isinstance(cast, Dot) and cast.dtype == value.dtype:
+            return scalars.apply("add", product, value.args[1])
+        return None
+
+    return rewrite(region, rule)
 
 
 def _with_row_stride(access: Access, region: Region) -> Access:

@@ -12,6 +12,7 @@ from inductor_ext.regions.copies import padded_copy
 from inductor_ext.regions.library import use_padded_operands
 from inductor_ext.regions.matmul import library_problem
 from inductor_ext.regions.operands import operands_of, siblings_of
+from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.region import K, Region
 from inductor_ext.regions.splitting import piece_length, split_k
 from inductor_ext.regions.workspace import Workspace
@@ -91,7 +92,8 @@ class MatmulClaims:
     def _take(self, choice: Choice, target: Target) -> None:
         site, candidate, plan = choice.sites[-1], choice.candidate, choice.plan
         operands = list(site.operands)
-        self._workspace.join(site.anchor, choice.anchors)
+        reductions = (node for each in choice.sites for node in each.members if is_reduction(node))
+        self._workspace.join(site.anchor, [*choice.anchors, *reductions])
         try:
             for side in itertools.compress((0, 1), plan.copies):
                 transposed = _is_transposed(choice.problem, side)

@@ -69,6 +69,11 @@ def commuted(region: Region) -> Region:
 
 
 def _scale_last(scalars: Scalars, value: Value) -> int | None:
+    if isinstance(value, Dot) and len(value.args) > 2 and not isinstance(scalars.values[value.args[2]], Dot):
+        # The product that this one went on adding to has been scaled, so they cannot share an accumulator.
+        alone = replace(value, args=value.args[:2])
+        scaled = _scale_last(scalars, alone)
+        return scalars.apply("add", value.args[2], scalars.add(alone) if scaled is None else scaled)
     if not isinstance(value, Dot) or len(value.args) > 2 or not (found := _factored(scalars, value.args[0])):
         return None
     operand, op, scale = found

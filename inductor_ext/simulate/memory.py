@@ -39,7 +39,7 @@ class Buffer:
         span = 1 + sum(stride * (size - 1) for stride, size in self._dims) if tensor.numel() else 0
         # `Tensor.numpy` would forbid resizing the storage for good, and FSDP frees weights that way.
         buffer = (ctypes.c_uint8 * (span * self.item_bytes)).from_address(tensor.data_ptr())
-        self.bytes = np.frombuffer(buffer, np.uint8)
+        self.bytes = np.frombuffer(memoryview(buffer), np.uint8)
         self._span, self._written = span, np.zeros(span, bool) if is_output else None
         reach, self._gaps = 1, False
         for stride, size in self._dims:

@@ -131,5 +131,9 @@ def dot(a: Ball, b: Ball, dim: int, dtype: torch.dtype, tf32: bool) -> Ball:
     radius = contract(left * (rounding + 2 * _TF32_EPS * tf32) + a.radius, right)
     if b.radius.any():
         radius = radius + contract(left + a.radius, b.radius)
+    if dtype.is_floating_point:  # Terms may underflow, and in another order the partial sums may overflow.
+        limits = torch.finfo(dtype)
+        may_overflow = radius > rounding * limits.max
+        radius = torch.where(may_overflow, math.inf, radius + a.centre.shape[dim] * limits.tiny)
     centre = contract(a.centre.double(), b.centre.double()).to(dtype)
     return Ball(centre, radius.nan_to_num(math.inf, math.inf))

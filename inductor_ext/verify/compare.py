@@ -31,14 +31,11 @@ def run_verified(
     launch()
     with torch.autocast(tensors[0].device.type, enabled=False):
         for store in region.stores:
-            for box in _boxes(region, store, sizes):
-                reference = Reference(region, inputs, sizes, box)
-                reference.compute(region.needed_for(store.roots))
-                if fault := _fault(reference, store, outputs[store.output]):
-                    raise Mismatch(
-                        f"{spec.name} disagrees with ATen: {fault}. "
-                        f"To leave it to Inductor, pass options={{'skip': [{spec.name!r}]}}."
-                    )
+            if fault := _fault(region, store, inputs, outputs[store.output], sizes):
+                raise Mismatch(
+                    f"{spec.name} disagrees with ATen: {fault}. "
+                    f"To leave it to Inductor, pass options={{'skip': [{spec.name!r}]}}."
+                )
 
 
 def _memory(tensor: Tensor) -> Tensor:
@@ -46,21 +43,30 @@ def _memory(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
 
 
-def _fault(reference: Reference, store: Store, output: Tensor) -> str | None:
-    expected = reference.values[store.value]
-    stored, *fields = torch.broadcast_tensors(
-        reference.inside(store.mask), reference.index(store.address), expected.centre, expected.radius
-    )
-    address, centre, radius = (field[stored] for field in fields)
-    actual = output[address]
-    wrong = (~Ball(centre, radius).contains(actual)).nonzero()
-    if not len(wrong):
-        return None
-    first = int(wrong[0])
-    return (
-        f"element {int(address[first])} of out{store.output} is {actual[first].item()}, "
-        f"where {centre[first].item()} ± {radius[first].item():.2g} was expected"
-    )
+def _fault(
+    region: Region, store: Store, inputs: Sequence[Tensor], output: Tensor, sizes: Sequence[int]
+) -> str | None:
+    """Where a tensor of indices names one place twice, either writer may win."""
+    right, suspects = torch.zeros_like(output, dtype=torch.bool), []
+    for box in _boxes(region, store, sizes):
+        reference = Reference(region, inputs, sizes, box)
+        reference.compute(region.needed_for(store.roots))
+        expected = reference.values[store.value]
+        stored, *fields = torch.broadcast_tensors(
+            reference.inside(store.mask), reference.index(store.address), expected.centre, expected.radius
+        )
+        address, centre, radius = (field[stored] for field in fields)
+        agrees = Ball(centre, radius).contains(output[address])
+        right[address[agrees]] = True
+        suspects.append([field[~agrees] for field in (address, centre, radius)])
+    for address, centre, radius in suspects:
+        if len(wrong := (~right[address]).nonzero()):
+            first = int(wrong[0])
+            return (
+                f"element {int(address[first])} of out{store.output} is {output[address[first]].item()}, "
+                f"where {centre[first].item()} ± {radius[first].item():.2g} was expected"
+            )
+    return None
 
 
 def _boxes(region: Region, store: Store, sizes: Sequence[int]) -> Iterator[dict[Symbol, range]]:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
+from inductor_ext.report import llama
 from tests.support.harness import check, meta, randn, weight
 
 
@@ -38,8 +39,9 @@ def layer(x, gain, gate, up, down):
         (lambda x, w: x @ w, [(64, 65536), (65536, 64)]),
         (lambda x, w: x @ w, [(4096, 4097), (4097, 4096)]),
         (lambda x: x.softmax(-1), [(2, 1 << 20)]),
+        (lambda x, w: F.layer_norm(x @ w, (64,)), [(40, 64), (64, 64)]),
     ],
-    ids=["folded and gated", "split along K", "padded", "two stages"],
+    ids=["folded and gated", "split along K", "padded", "two stages", "a norm in the epilogue"],
 )
 @pytest.mark.parametrize("claim", ["faster", "all"])
 def test_skipping_every_name_leaves_no_kernel(fn, shapes, claim):
@@ -47,6 +49,13 @@ def test_skipping_every_name_leaves_no_kernel(fn, shapes, claim):
     found = names(fn, args, claim=claim)
     assert found or claim == "faster"
     assert names(fn, args, claim=claim, skip=found) == []
+
+
+def test_skipping_every_name_of_a_model_leaves_no_kernel():
+    model, args = llama.build(llama.SIZES["toy"], "meta"), [meta(1, 128, dtype=torch.int64)]
+    found = names(model, args)
+    assert found
+    assert names(model, args, skip=found) == []
 
 
 @pytest.mark.parametrize("skip", ["gelu", ["matmul"], [3], True])

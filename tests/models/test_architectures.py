@@ -15,7 +15,7 @@ CHECKED = {
     "BERT": ["inference-autocast", "training"],
     "ViT": ["inference"],
     "T5": ["training-autocast"],
-    "Whisper": ["inference-autocast"],
+    "Whisper": ["training"],
 }
 CASES = [(architecture, mode) for architecture in ARCHITECTURES for mode in CHECKED[architecture]]
 

@@ -45,6 +45,16 @@ def test_a_row_has_the_same_bits_in_any_batch(fn, dynamic):
     assert all(torch.equal(each, last) for each in first)
 
 
+@pytest.mark.parametrize("tokens", [slice(1, None), slice(-1, None)])
+def test_a_bias_is_added_alike_whether_or_not_the_batch_is_contiguous(tokens):
+    x, w = randn(2, 5, 64, dtype=BF16), weight(64, 96, BF16)
+    bias = randn(96, dtype=BF16)
+    run = compiled(lambda x: F.linear(x[:, tokens], w.t(), bias), dynamic=False, batch_invariant=True)
+    with launches() as seen:
+        assert torch.equal(run(x[:1].clone())[0], run(x)[0])
+    assert len(seen) == 2
+
+
 @pytest.mark.parametrize("width", [4096, 1001])
 @pytest.mark.parametrize("fn", PROGRAMS)
 def test_one_binary_serves_every_row_count(fn, width):

@@ -132,3 +132,13 @@ def probe(x, w, y):
     parameters = tuple(Parameter(name, "*fp16", aligned=True) for name in "xwy")
     source = Source("probe", text, "triton", parameters, grid=1, warps=8, stages=3, contracts=True)
     assert read_resources(compile_source(source, target_named("h100").chip)).refills_a_stage_in_use == races
+
+
+def test_a_norm_folds_into_one_of_two_summed_products():
+    def fn(x, gain, w, y, v):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        normed = gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+        return normed @ w + y @ v
+
+    shapes = (20, 64), (64,), (64, 64), (20, 96), (96, 64)
+    check(fn, *(randn(*shape, dtype=torch.bfloat16) for shape in shapes))

@@ -41,6 +41,8 @@ def _atomic(op, pointers, values, mask, *ordering):
     """The interpreter cannot add bfloat16, as the gradient of an index does. Nothing reads the old values."""
     builder = interpreter.interpreter_builder
     if values.dtype.scalar != tl.bfloat16 or op.name != "FADD":
+        for operand in (pointers, values, mask):  # It also reads a broadcast operand as if it were dense.
+            operand.data = np.ascontiguousarray(operand.data)
         return type(builder).create_atomic_rmw(builder, op, pointers, values, mask, *ordering)
     active = mask.data.astype(bool)
     addends = torch.from_numpy(values.data[active].view(np.int16)).view(torch.bfloat16)

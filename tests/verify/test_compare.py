@@ -57,6 +57,21 @@ def test_right_kernels_pass(name, dtype, verified):
     assert verified == [spec.name for spec in seen]
 
 
+@pytest.mark.parametrize("scale", [1e-22, 1e19])
+def test_products_at_the_ends_of_the_range_pass(scale, verified):
+    compiled(torch.mm, verify=True)(randn(40, 64, dtype=F32, std=scale), randn(64, 40, dtype=F32, std=scale))
+    assert len(verified) == 1
+
+
+def test_either_writer_of_a_repeated_position_may_win(verified):
+    def write(x, w, cache, positions):
+        cache[positions] = x @ w
+
+    cache = randn(20, 32)
+    compiled(write, verify=True)(randn(3, 64), weight(64, 32), cache, cache.new_tensor([0, 5, 0]).long())
+    assert "scatter" in verified[0]
+
+
 def test_only_the_first_call_is_checked(verified):
     fn, x = compiled(lambda x: x.sum(-1), verify=True), randn(5, 40)
     assert torch.equal(fn(x), fn(x))
