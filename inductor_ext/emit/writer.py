@@ -160,8 +160,9 @@ class Writer:
     def constant(self, op: Op) -> str:
         [result], literal = op.results, op.attribute
         number = f'float("{literal}")' if literal in ("inf", "-inf", "nan") else literal
-        filled = self.full(result, number)
-        return f"{filled} * -1.0" if literal == "-0.0" else filled  # tl.full drops the sign of zero.
+        if literal == "-0.0":  # Before Triton 3.9, tl.full drops the sign of zero.
+            return f"{self.full(result, '0.0')} * -1.0"
+        return self.full(result, number)
 
     def full(self, like: Value, number: str) -> str:
         return f"tl.full({list(like.type.shape)}, {number}, {dtype_of(like)})"

@@ -11,7 +11,7 @@ from inductor_ext.ir.program import Program, Shape, Type, Value
 from inductor_ext.ir.statistics import Partial
 from inductor_ext.ir.tiles import Frame, Tiles, overhang
 from inductor_ext.regions.combiners import COMBINERS
-from inductor_ext.regions.index import ONE, ZERO, Within, ceiling, expand, symbol
+from inductor_ext.regions.index import ONE, ZERO, Quotient, Within, ceiling, expand, symbol
 from inductor_ext.regions.passes_over_rows import Passes, Statistic
 from inductor_ext.regions.region import BATCH, COLUMN, PART, ROW, Reduce, Region
 from inductor_ext.regions.rewrites import in_fewest_passes
@@ -90,9 +90,10 @@ class ReductionBuilder:
         if self.schedule.rows_per_block > 1 and self.schedule.warps_per_row == 1 and threads > 1:
             lane = symbol("lane")
             at, reach = at | {lane: self.builder.lanes("lane", threads, 1)}, reach | {lane: ZERO + threads}
-            # The factor is one in the lane that stores. It hides from Triton that the rows are neighbours.
+            # In the lane that stores this changes nothing. Triton now sees lanes, not rows, as neighbours.
+            one = Quotient(lane, ZERO + threads) + 1
             stores = [
-                replace(s, address=s.address * (lane + 1), mask=(*s.mask, Within(lane, ONE))) for s in stores
+                replace(s, address=s.address * one + lane, mask=(*s.mask, Within(lane, ONE))) for s in stores
             ]
         tiles = Tiles(self.frame, at, reach, known)
         for store in stores:
