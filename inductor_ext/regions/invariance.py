@@ -65,14 +65,16 @@ def _with_bias_unrounded(region: Region) -> Region:
     def rule(scalars: Scalars, value: Value) -> int | None:
         if not (isinstance(value, Apply) and value.op == "add"):
             return None
-        product, addend = value.args
-        while isinstance(cast := scalars.values[product], Cast):
-            [product] = cast.args
+        (rounded, addend), product = value.args, value.args[0]
+        while isinstance(dot := scalars.values[product], Cast):
+            [product] = dot.args
         while isinstance(bias := scalars.values[addend], Cast):
             [addend] = bias.args
         is_bias = isinstance(bias, Load) and len(region.tensor_of(bias).shape) == 1
-        if is_bias and isinstance(cast, Dot) and cast.dtype == value.dtype:
-            return scalars.apply("add", product, value.args[1])
+        # Only the matmul's own rounding, to its operands' dtype, may go. Any other cast is the user's.
+        if is_bias and isinstance(dot, Dot) and dot.dtype == "float32":
+            own = scalars.rounded(product, scalars.dtype(dot.args[0]))
+            return scalars.apply("add", product, value.args[1]) if rounded == own else None
         return None
 
     return rewrite(region, rule)

@@ -55,6 +55,17 @@ def test_a_bias_is_added_alike_whether_or_not_the_batch_is_contiguous(tokens):
     assert len(seen) == 2
 
 
+@pytest.mark.parametrize(("dtype", "narrow"), [(F32, torch.int32), (F32, BF16), (F16, torch.int8)], ids=str)
+def test_the_users_own_cast_before_a_bias_still_rounds(dtype, narrow):
+    def fn(x, w, bias):
+        return (x @ w).to(narrow).to(dtype) + bias
+
+    args = torch.eye(32).to(randn(1, dtype=dtype)), randn(32, 24, dtype=dtype), randn(24, dtype=dtype)
+    with launches() as seen:
+        assert torch.equal(compiled(fn, batch_invariant=True)(*args), fn(*args))
+    assert len(seen) == 1
+
+
 @pytest.mark.parametrize("width", [4096, 1001])
 @pytest.mark.parametrize("fn", PROGRAMS)
 def test_one_binary_serves_every_row_count(fn, width):
