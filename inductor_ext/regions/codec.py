@@ -40,5 +40,6 @@ def decode(data: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def name_of(region: Region) -> str:
     """Such as `matmul_bias_gelu_5f3a09c1`: what it does, for profiles, and a hash, for telling it apart."""
-    digest = hashlib.sha256(json.dumps(encode(as_named(region))).encode()).hexdigest()
-    return "_".join([region.kind, *words_for(as_named(region)), digest[:8]])
+    region = as_named(region)
+    digest = hashlib.sha256(json.dumps(encode(region)).encode()).hexdigest()
+    return "_".join([region.kind, *words_for(region), digest[:8]])

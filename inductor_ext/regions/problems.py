@@ -22,8 +22,8 @@ from inductor_ext.regions.region import (
     Reduce,
     Region,
     Store,
-    Swap,
     Tensor,
+    widest_group,
 )
 from inductor_ext.regions.rewrites import in_fewest_passes
 from schedules.copy import Copy
@@ -83,11 +83,6 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
     accumulators = next_power_of_two(max(live.values()))
     n = accumulators * sum(extent[column] for column in live)
     vector_bytes = load_bytes(a, peeled=True), load_bytes(b, peeled=True)
-    groups = [
-        2 * x.distance if isinstance(x, Swap) else x.width
-        for x in region.values
-        if isinstance(x, Swap | Reduce)
-    ]
     return Matmul(
         extent[M],
         n,
@@ -104,7 +99,7 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
         multiplied=region.values[dots[0].args[0]].dtype,
         prologue=_describe_prologue(region, extent),
         accumulators=accumulators,
-        group_n=max([1, *groups]),
+        group_n=widest_group(region.values),
     )
 
 

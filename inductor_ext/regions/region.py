@@ -252,6 +252,12 @@ def expressions(data: object) -> Iterator[Expr]:
     return iter(found)
 
 
+def widest_group(values: Iterable[Value]) -> int:
+    """How many neighbouring columns of a product these values need together."""
+    swaps_and_sums = (x for x in values if isinstance(x, Swap | Reduce))
+    return max([1, *(2 * x.distance if isinstance(x, Swap) else x.width for x in swaps_and_sums)])
+
+
 def as_named(region: Region) -> Region:
     """What the kernel's name follows from. An invariant region's shapes would count its rows."""
     if not region.invariant:

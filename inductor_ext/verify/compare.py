@@ -11,7 +11,7 @@ from torch import Tensor
 from inductor_ext.errors import Mismatch
 from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.op import Spec
-from inductor_ext.regions.region import Dot, Reduce, Region, Store, Swap, expressions
+from inductor_ext.regions.region import Dot, Reduce, Region, Store, expressions, widest_group
 from inductor_ext.verify.balls import Ball
 from inductor_ext.verify.reference import Reference
 from schedules.units import next_power_of_two, round_up
@@ -77,9 +77,6 @@ def _boxes(region: Region, store: Store, sizes: Sequence[int]) -> Iterator[dict[
     whole |= {
         x.axis: next_power_of_two(extents[x.axis]) for x in values if isinstance(x, Reduce) and not x.width
     }
-    groups = [
-        2 * x.distance if isinstance(x, Swap) else x.width for x in values if isinstance(x, Swap | Reduce)
-    ]
     named = set().union(*(expr.free_symbols for expr in expressions((values, store))))
     steps = {axis: max(extent, 1) for axis, extent in extents.items() if axis in named - whole.keys()}
 
@@ -91,7 +88,7 @@ def _boxes(region: Region, store: Store, sizes: Sequence[int]) -> Iterator[dict[
     while elements() > _BOX_ELEMENTS and max(steps.values(), default=1) > 1:
         longest = max(steps, key=steps.__getitem__)
         steps[longest] = (steps[longest] + 1) // 2
-    steps |= {axis: round_up(steps[axis], max([1, *groups])) for axis in region.columns if axis in steps}
+    steps |= {axis: round_up(steps[axis], widest_group(values)) for axis in region.columns if axis in steps}
     fixed = {axis: range(whole.get(axis, 1)) for axis in extents}
     for corner in itertools.product(*(range(0, extents[axis], step) for axis, step in steps.items())):
         yield fixed | {axis: range(x, x + steps[axis]) for axis, x in zip(steps, corner, strict=True)}
