@@ -13,7 +13,7 @@ from inductor_ext.ir.reduction import build_reduction
 from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.problems import describe_copy, describe_matmul, describe_reduction
 from inductor_ext.regions.region import PART, Region
-from inductor_ext.regions.tma import operand_descriptors
+from inductor_ext.regions.tma import operand_descriptors, within_tma_limits
 from schedules import copy, cost, fitting, hopper, invariant, reduction
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule
@@ -32,6 +32,8 @@ class Family:
     shrink: Callable[[Any, Any, Target, fitting.Resource], Schedule | None]
     estimate: Callable[[Any, Any, Target], cost.Estimate]
     build: Callable[[Region, Any, bool], Program]
+    safer: Callable[[Any], Any] = lambda problem: problem
+    """The problem with whatever precaution is left to take against a fault in the binary."""
 
 
 def _streaming(us: float, target: Target) -> cost.Estimate:
@@ -45,6 +47,7 @@ FAMILIES = {
         fitting.shrink,
         lambda problem, schedule, target: cost.estimate(problem, schedule.tile, target),
         build_matmul,
+        lambda problem: replace(problem, awaited=True),
     ),
     "reduction": Family(
         describe_reduction,
@@ -62,7 +65,11 @@ FAMILIES = {
     ),
 }
 _HOPPER = replace(
-    FAMILIES["matmul"], candidates=hopper.candidates, shrink=hopper.shrink, build=build_hopper_matmul
+    FAMILIES["matmul"],
+    candidates=hopper.candidates,
+    shrink=hopper.shrink,
+    build=build_hopper_matmul,
+    safer=lambda problem: problem,
 )
 _NESTED = replace(
     FAMILIES["reduction"],
@@ -88,6 +95,6 @@ def family_of(region: Region, sizes: tuple[int, ...], target: Target, gluon: boo
         return plain
     problem = plain.describe(region, sizes, True)
     if region.kind == "matmul" and hopper.applies(problem, target) and operand_descriptors(region):
-        return _HOPPER
+        return _HOPPER if within_tma_limits(region, sizes) else plain
     nests = region.kind == "reduction" and target.chip.backend == "cuda" and PART not in region.space.extents
     return _NESTED if nests and reduction.spans_warps(problem, target) else plain

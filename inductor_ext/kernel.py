@@ -8,8 +8,10 @@ import torch
 from inductor_ext import pipeline
 from inductor_ext.emit.source import Source
 from inductor_ext.regions import op
+from inductor_ext.regions.region import Region
 from inductor_ext.regions.specialise import specialise
 from inductor_ext.runtime.launch import Launch, device_launch
+from inductor_ext.runtime.overlap import kept_apart
 from inductor_ext.simulate.launch import simulate
 from inductor_ext.verify.compare import run_verified
 from schedules.units import VECTOR_BYTES
@@ -41,7 +43,8 @@ class Kernel:
         flags = [tensor.aligned and (aligned is None or aligned[i]) for i, tensor in enumerate(tensors)]
         variant = specialise(spec.region, sizes, flags)
         source = pipeline.build(spec, variant, sizes).source
-        call = source.call(variant.arguments(sizes))
+        arguments = variant.arguments(sizes)
+        call = source.call(arguments)
         if call.programs == 0:
             return lambda tensors, addresses: None
         launch: Launch = (
@@ -49,12 +52,15 @@ class Kernel:
             if device >= 0
             else lambda tensors, addresses: simulate(source, call, tensors, len(spec.region.inputs))
         )
-        return functools.partial(self._verifying, launch, source, sizes) if spec.options.verify else launch
+        if spec.options.verify:
+            launch = functools.partial(self._verifying, launch, source, variant.region, arguments)
+        return kept_apart(launch, spec.region, sizes)
 
     def _verifying(
         self,
         launch: Launch,
         source: Source,
+        region: Region,
         sizes: tuple[int, ...],
         tensors: Sequence[torch.Tensor],
         addresses: Sequence[int],
@@ -63,5 +69,5 @@ class Kernel:
         if source in self._verified or (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             launch(tensors, addresses)
         else:
-            run_verified(self.spec, lambda: launch(tensors, addresses), tensors, sizes)
+            run_verified(self.spec.name, region, lambda: launch(tensors, addresses), tensors, sizes)
             self._verified.add(source)

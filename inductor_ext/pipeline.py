@@ -13,13 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from inductor_ext.emit.module import emit
-from inductor_ext.emit.source import Source
-from inductor_ext.errors import BuildError
+from inductor_ext.emit.source import Call, Source
+from inductor_ext.errors import BuildError, Unsupported
 from inductor_ext.families import Family, Schedule, family_of
 from inductor_ext.ir.barriers import count_barriers, insert_barriers, merge_barriers, prune_barriers
 from inductor_ext.ir.passes import hoist_invariants, merge_duplicates, remove_dead
 from inductor_ext.ir.verifier import verify
-from inductor_ext.regions.fusion import allow_deep_regions
 from inductor_ext.regions.op import Spec
 from inductor_ext.regions.specialise import Variant, specialise
 from inductor_ext.runtime.resources import Resources, read_resources
@@ -47,6 +46,8 @@ class Built:
     estimate: Estimate
     runners_up: tuple[tuple[Schedule, float], ...]
     """The next best schedules, with their predicted microseconds."""
+    slowdown: float
+    """Its predicted time over that of the schedule that was planned, which may not have fitted."""
 
 
 def write(spec: Spec, variant: Variant, family: Family, schedule: Schedule) -> tuple[Source, tuple[int, int]]:
@@ -58,7 +59,6 @@ def write(spec: Spec, variant: Variant, family: Family, schedule: Schedule) -> t
 def _write(
     name: str, variant: Variant, family: Family, schedule: Schedule, prune: bool
 ) -> tuple[Source, tuple[int, int]]:
-    allow_deep_regions()
     program = family.build(variant.region, schedule, variant.wide)
     body = insert_barriers(remove_dead(program.body))
     inserted = count_barriers(body)
@@ -79,6 +79,13 @@ def _resources(source: Source, chip: Chip) -> Resources:
             return read_resources(compile_source(source, chip))
 
 
+def _require_a_legal_grid(source: Source, call: Call, chip: Chip) -> None:
+    """CUDA counts a grid's blocks in 31 bits, and HIP its threads in 32."""
+    most = 2**31 - 1 if chip.backend == "cuda" else (2**32 - 1) // (source.warps * chip.warp_size)
+    if call.programs > most:
+        raise Unsupported(f"{source.name} needs {call.programs} blocks, and {chip.name} allows {most}")
+
+
 def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
     target, arguments = target_for(spec.chip), variant.arguments(sizes)
     family = family_of(variant.region, arguments, target, spec.options.gluon)
@@ -90,30 +97,32 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
         and problem == family.describe(variant.region, variant.arguments(spec.hints), True)
     )
     schedule = ranked[spec.rank if as_timed else 0]
+    first_us = family.estimate(problem, schedule, target).us
     while True:
         source, barriers = write(spec, variant, family, schedule)
+        _require_a_legal_grid(source, source.call(arguments), spec.chip)
         used = _resources(source, spec.chip)
         too_large = used.shared_bytes > spec.chip.shared_bytes_per_block
-        if not too_large and not used.spill_bytes:
+        if not (too_large or used.spill_bytes or used.fault):
             break
+        log.debug("%s under %s: %s", spec.name, schedule, used)
+        if not (too_large or used.spill_bytes) and (safer := family.safer(problem)) != problem:
+            problem, ranked = safer, family.candidates(safer, target)
+            schedule = ranked[0]
+            continue
+        # Small tiles end in an instruction that is not asynchronous, and so has no faults.
         smaller = family.shrink(problem, schedule, target, "shared memory" if too_large else "registers")
-        log.debug(
-            "%s: %s takes %d shared bytes and spills %d",
-            spec.name,
-            schedule,
-            used.shared_bytes,
-            used.spill_bytes,
-        )
         if smaller is None and too_large:
             raise BuildError(
                 f"its smallest schedule ({schedule}) needs {used.shared_bytes} bytes of shared memory, "
                 f"and {spec.chip.name} allows {spec.chip.shared_bytes_per_block}"
             )
+        if smaller is None and used.fault:
+            raise Unsupported(f"under every schedule, {used.fault}")
         if smaller is None:
             break  # Spilling is slow, but it runs.
         schedule = smaller
-    if used.refills_a_stage_in_use:
-        raise BuildError("Triton pipelined it so that a load overwrites a tile that a wgmma is still reading")
+    slowdown = family.estimate(problem, schedule, target).us / first_us
     if spec.region.invariant:  # The schedule was chosen for a nominal number of rows.
         problem = family.describe(variant.region, arguments, False)
     others = [(x, family.estimate(problem, x, target).us) for x in ranked[: _RUNNERS_UP + 1] if x != schedule]
@@ -124,6 +133,7 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
         used,
         family.estimate(problem, schedule, target),
         tuple(others[:_RUNNERS_UP]),
+        slowdown,
     )
 
 

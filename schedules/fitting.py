@@ -14,6 +14,7 @@ from schedules.matmul import (
     MatmulSchedule,
     NothingFits,
     Tile,
+    awaits_steps,
     instruction_for,
     instructions_for,
 )
@@ -220,4 +221,5 @@ def _complete(problem: Matmul, tile: Tile, target: Target, slices: int = 1) -> M
     group_m = square if rows * columns > wave and columns > 1 else 1
     steps = problem.k // tile.block_k
     peel = problem.ragged_k or (problem.k % tile.block_k > 0 and steps >= _LONG_LOOP_STEPS)
-    return MatmulSchedule(tile, instruction.name, group_m, slices, peel, problem.accumulators)
+    awaited = awaits_steps(problem, instruction)
+    return MatmulSchedule(tile, instruction.name, group_m, slices, peel, problem.accumulators, awaited)

@@ -64,6 +64,8 @@ class Matmul:
     """`n`, and a tile's columns, count this many products of the same rows."""
     group_n: int = 1
     """The epilogue needs aligned runs of this many columns together."""
+    awaited: bool = False
+    """Each step's wgmmas must finish before the next step starts, as when A is computed in registers."""
 
     def __post_init__(self) -> None:
         _require_positive(self, "m", "n", "k", "batch")
@@ -178,6 +180,8 @@ class MatmulSchedule:
     """The last, partial step along K runs after the loop, which then needs no mask."""
     accumulators: int = 1
     """The tile's columns are shared out among this many."""
+    awaited: bool = False
+    """Each step waits for its wgmmas, so that the next may overwrite what they read."""
 
     def __str__(self) -> str:
         parts = [f"{self.instruction} {self.tile}"]
@@ -187,6 +191,8 @@ class MatmulSchedule:
             parts.append(f"epilogue in {self.epilogue_slices} slices")
         if self.peel_tail:
             parts.append("peeled tail")
+        if self.awaited:
+            parts.append("each step awaited")
         return ", ".join(parts)
 
 
@@ -206,3 +212,8 @@ def instruction_for(problem: Matmul, tile: Tile, target: Target) -> Instruction:
         if tile.block_m % m == 0 and tile.block_n % n == 0 and tile.warps % instruction.warps == 0:
             return instruction
     raise NothingFits(f"no matrix instruction of {target.chip.name} divides a tile of {tile}")
+
+
+def awaits_steps(problem: Matmul, instruction: Instruction) -> bool:
+    """Only wgmma reads registers after its instruction has passed."""
+    return problem.awaited and instruction.name == "wgmma"

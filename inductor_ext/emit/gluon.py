@@ -22,8 +22,8 @@ _ADVANCE = (
 
 
 class GluonWriter(Writer):
-    def __init__(self, program: Program) -> None:
-        super().__init__(program.body)
+    def __init__(self, program: Program, approximates: bool) -> None:
+        super().__init__(program.body, approximates)
         self._program = program
         self._descriptors = {
             op.operands[0].type: next(x for x in op.operands if x.type.storage == "descriptor")

@@ -6,11 +6,15 @@ from inductor_ext.emit.source import Parameter, Source
 from inductor_ext.emit.writer import Writer, indented
 from inductor_ext.ir.program import Program, Type
 from inductor_ext.regions.region import Region
+from inductor_ext.regions.rewrites import may_approximate
 
 
 def emit(name: str, program: Program, region: Region, schedule: object) -> Source:
     """In Gluon if the program has a layout of its own, and otherwise in Triton."""
-    writer = gluon.GluonWriter(program) if program.layout else Writer(program.body)
+    approximates = may_approximate(region)
+    writer = (
+        gluon.GluonWriter(program, approximates) if program.layout else Writer(program.body, approximates)
+    )
     arguments = program.body.arguments
     body = indented(writer.block(program.body))
     functions = [f"def {helper}{text}" for text, helper in writer.helpers.items()]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from inductor_ext.ir.printer import print_bounds, print_expression
 from inductor_ext.ir.program import Block, Op, Value
 from inductor_ext.regions.dtypes import is_float
-from inductor_ext.regions.ops import OPS
+from inductor_ext.regions.ops import FUNCTIONS, OPS
 
 _INFIX = re.compile(r"\{0\} \S+ \{1\}")
 _SMALLEST_NORMAL_FLOAT32 = 2.0**-126
@@ -25,7 +25,8 @@ def dtype_of(value: Value) -> str:
 class Writer:
     """Each opcode is spelled by the method of its name, which gives an expression or some whole lines."""
 
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Block, approximates: bool) -> None:
+        self._approximates = approximates
         self._uses = collections.Counter(value for op in body.ops for value in op.uses)
         self._names: dict[Value, str] = {}
         self._literals: dict[Value, str] = {}
@@ -105,7 +106,8 @@ class Writer:
         carried = list(_carried(op))
         yield from self._assign([(argument, initial) for initial, argument, _, _ in carried])
         counter, stop = op.body.arguments[0], op.operands[0]
-        limit = self.literal_or_name(stop)
+        # Triton gives the counter the type of its bound, and reads a literal below 2^32 as 32 bits.
+        limit = self.name(stop) if counter.type.dtype == "int64" else self.literal_or_name(stop)
         step, stages = op.attribute
         steps = (
             f"tl.range(0, {limit}, {step}, num_stages={stages})"
@@ -168,8 +170,11 @@ class Writer:
         return f"tl.full({list(like.type.shape)}, {number}, {dtype_of(like)})"
 
     def apply(self, op: Op) -> str:
-        spelling = OPS[op.attribute].spelling(op.operands[-1].type.dtype)
+        spelling = OPS[op.attribute].spelling(op.operands[-1].type.dtype, self._approximates)
         assert spelling is not None
+        for name, lines in FUNCTIONS.items():
+            if f"{name}(" in spelling:
+                self.helper(name, "ab", lines)
         plain = [self._plain_literal(operand) for operand in op.operands]
         if not _INFIX.fullmatch(spelling) or all(plain):
             return spelling.format(*self.names_of(op))
@@ -227,6 +232,11 @@ class Writer:
             "int8": ", out_dtype=tl.int32",
         }
         return f"tl.dot({', '.join(self.names_of(op))}{options.get(op.operands[0].type.dtype, '')})"
+
+    def finished(self, op: Op) -> str:
+        """Triton waits for a wgmma whose result is used. ptxas drops this move, and keeps the wait."""
+        move = f'"mov.b32 $0, $1;", "=r,r", [{self.name(op.operands[0])}], {dtype_of(op.results[0])}'
+        return f"tl.inline_asm_elementwise({move}, is_pure=True, pack=1)"
 
     def offset(self, op: Op) -> str:
         names = self.names_of(op)

@@ -12,7 +12,7 @@ from torch.fx import Graph
 
 import inductor_ext.inductor.lowering  # noqa: F401  (registers the lowering)
 from inductor_ext import pipeline
-from inductor_ext.errors import BuildError, BuildWarning, InvarianceWarning
+from inductor_ext.errors import BuildError, BuildWarning, InvarianceWarning, Unsupported
 from inductor_ext.inductor.autotune import Stopwatch, stopwatch_for
 from inductor_ext.inductor.debug import record_kernels
 from inductor_ext.inductor.settings import compile_threads, source_digest
@@ -54,6 +54,9 @@ def take_regions(
             for spec, failure in errors.items():
                 if isinstance(failure, OSError):
                     return _give_up(workspace, "Triton cannot use its cache or its tools", failure)
+                if isinstance(failure, Unsupported):
+                    failed[spec.region] = str(failure)
+                    continue
                 failed[spec.region] = f"{spec.name} failed to build: {type(failure).__name__}: {failure}"
                 message = f"{failed[spec.region]}\nIt comes from {source_line(launches[spec])}"
                 _report(options, message, failure, "it")

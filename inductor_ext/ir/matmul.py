@@ -131,6 +131,9 @@ class _MatmulBuilder(Tiling):
                 a = self._operand(left, value, 0, rows)
                 b = self._operand(right, value, 1, (width, self.width))
                 results.append(builder.emit("acc", total.type, "dot", a, b, total, attribute=value.tf32))
+        if self.schedule.awaited and loop.dots:
+            last = len(loop.dots) - 1
+            results[last] = builder.emit("acc", results[last].type, "finished", results[last])
         return results
 
     def _operand(self, tiles: Tiles, dot: Dot, side: int, shape: Shape) -> Value:

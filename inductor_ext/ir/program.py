@@ -17,6 +17,7 @@
 | `halves` | tile | | its left and its right columns |
 | `swap` | tile | distance | at each column, the element of `column ^ distance` |
 | `dot` | a, b, accumulator | whether TF32 | `accumulator + a @ b` |
+| `finished` | accumulator | | the same, once every `dot` so far has ended |
 | `load` | pointer, [mask] | | the elements, zero where masked |
 | `store` | pointer, value, [mask] | | |
 | `when` | condition | | |

@@ -91,8 +91,15 @@ class Tiles:
         self._values.update(values)
 
     def value(self, position: int) -> Value:
-        if position not in self._values:
-            self._values[position] = self._evaluate(position)
+        """Its arguments are evaluated first, each in turn, as a recursion would."""
+        pending = [position]
+        while pending:
+            if (current := pending[-1]) in self._values:
+                pending.pop()
+            elif missing := [x for x in self._frame.region.values[current].args if x not in self._values]:
+                pending += reversed(missing)
+            else:
+                self._values[current] = self._evaluate(current)
         return self._values[position]
 
     def _evaluate(self, position: int) -> Value:
@@ -135,7 +142,7 @@ class Tiles:
             name: self._frame.subscripts[name] for name in expr.free_symbols & self._frame.subscripts.keys()
         }
         subscripts = {name: symbol(self.value(position).name) for name, position in named.items()}
-        return expr.xreplace({**self._coordinates, **subscripts})
+        return self._space.with_nonnegative_dividends(expr).xreplace({**self._coordinates, **subscripts})
 
     def _checked(self, subscript: Subscript) -> Value:
         """An index from memory, asserted to be in range. Where it is not it becomes zero, and stays safe."""

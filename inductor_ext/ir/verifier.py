@@ -100,6 +100,7 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "reduce": _reduce,
     "assert": lambda op: op.operands[0].type.dtype == "bool",
     "dot": _dot,
+    "finished": _elementwise,
     "load": lambda op: _access(op.operands[0], op.results[0], op.operands[1:]),
     "store": lambda op: _access(op.operands[0], op.operands[1], op.operands[2:]),
     "loop": _loop,

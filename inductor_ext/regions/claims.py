@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from inductor_ext.errors import Slower, Unsupported
 from inductor_ext.regions.folding import Folding
-from inductor_ext.regions.fusion import allow_deep_regions
 from inductor_ext.regions.matmul_claims import MatmulClaims
 from inductor_ext.regions.nodes import fake, hint, op_name, source_line, tensor_inputs
 from inductor_ext.regions.operands import MATMULS, OTHER_MATMULS
@@ -38,7 +37,6 @@ class Declined:
 
 def claim_regions(workspace: Workspace, target_of: TargetOf) -> list[Declined]:
     """Replace what we take by launches, and return the rest in graph order."""
-    allow_deep_regions()
     declined: dict[Node, Declined] = {}
 
     def offer(anchors: Iterable[Node], claim: Callable[[Node, Target], None]) -> None:

@@ -74,7 +74,7 @@ def _moments(do: Arithmetic, fold: Fold) -> State:
     return mean, fold("sum", lambda x: do("mul", deviation := do("sub", x, mean), deviation)), count
 
 
-def finite_or_zero(do: Arithmetic, peak: Any) -> Any:
+def _finite_or_zero(do: Arithmetic, peak: Any) -> Any:
     """What to subtract before `exp`. An infinite maximum would turn every term into NaN."""
     return do("where", do("isinf", peak), 0.0, peak)
 
@@ -82,13 +82,13 @@ def finite_or_zero(do: Arithmetic, peak: Any) -> Any:
 def _merge_exponentials(do: Arithmetic, a: State, b: State) -> State:
     """The state is (maximum, sum of exp(x - finite_or_zero(maximum)))."""
     peak = do("maximum", a[0], b[0])
-    shift = finite_or_zero(do, peak)
+    shift = _finite_or_zero(do, peak)
     return peak, do("add", *(do("mul", side[1], do("exp", do("sub", side[0], shift))) for side in (a, b)))
 
 
 def _exponentials(do: Arithmetic, fold: Fold) -> State:
     peak = fold("max", lambda x: x)
-    return peak, fold("sum", lambda x: do("exp", do("sub", x, finite_or_zero(do, peak))))
+    return peak, fold("sum", lambda x: do("exp", do("sub", x, _finite_or_zero(do, peak))))
 
 
 COMBINERS: dict[str, Combiner] = {

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.regions.nodes import tensor_inputs
-from inductor_ext.regions.norms import Handover, commuted, handed_over, has_raw_operand, inlined
+from inductor_ext.regions.norms import Handover, commuted, handed_over, inlined
 from inductor_ext.regions.passes_over_rows import Passes
 from inductor_ext.regions.problems import describe_matmul, describe_reduction
 from inductor_ext.regions.region import Load, M
@@ -68,8 +68,7 @@ class Folding:
         """The statistic comes from a pass of the consumer's, from its loop along K, or from the producer."""
         scaled_last = self._inlined.with_region(commuted(self._inlined.region))
         yield _Fold(self._inlined)
-        if not has_raw_operand(scaled_last.region):
-            yield _Fold(scaled_last)
+        yield _Fold(scaled_last)
         for group in _GROUPS if self._producer else ():
             with contextlib.suppress(Unsupported):
                 assert self._producer is not None

@@ -2,7 +2,6 @@
 
 import heapq
 import operator
-import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -23,7 +22,7 @@ from inductor_ext.regions.ops import OPS
 from inductor_ext.regions.pointwise import is_pointwise
 from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.sizes import Sizes
-from inductor_ext.regions.views import view_of, view_source
+from inductor_ext.regions.views import final_readers, view_of, view_source
 
 MOST_NODES = 128
 """A region takes at most this many consumers and this many producers, which keeps the pass linear."""
@@ -47,11 +46,6 @@ _INLINED_BY_INDUCTOR = {
 def has_room(nodes: Iterable[Node], most: int = MOST_NODES) -> bool:
     rows = (OPS.get(op_name(node)) for node in nodes)
     return sum(_LIBRARY_CALL_NODES if row and row.calls_library else 1 for row in rows) < most
-
-
-def allow_deep_regions() -> None:
-    """Translating and building recurse along a region's longest chain. Inductor raises the limit likewise."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), 48 * MOST_NODES))
 
 
 class Fusion:
@@ -216,14 +210,12 @@ def _is_free(node: Node) -> bool:
 
 def inductor_would_inline(user: Node) -> bool:
     """Whether Inductor can compute a pointwise operand inside this user, so that it never reaches memory."""
-    if view_source(user):
-        return all(inductor_would_inline(each) for each in user.users)
-    return _is_inductors_pointwise(user) or is_reduction(user)
+    return all(_is_inductors_pointwise(each) or is_reduction(each) for each in final_readers([user]))
 
 
 def concatenates(user: Node) -> bool:
     """Inductor has the producers of a `cat` write straight into its result, which our kernels cannot."""
-    return any(map(concatenates, user.users)) if view_source(user) else op_name(user) == "cat"
+    return any(op_name(each) == "cat" for each in final_readers([user]))
 
 
 def _is_inductors_pointwise(node: Node) -> bool:

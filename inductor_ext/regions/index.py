@@ -19,7 +19,7 @@ ZERO, ONE = Integer(0), Integer(1)
 
 
 class Quotient(sympy.Function):
-    """`x // d`. Wherever it is used, x is not negative, so Triton's truncation agrees with Python's floor."""
+    """`x // d`, rounded down. Where its value is used, x is not negative. Under a false mask it may be."""
 
     is_integer = True
 
@@ -90,6 +90,11 @@ def known_divisor(expr: Expr) -> int:
 def known_nonnegative(size: Expr) -> bool:
     """For a polynomial in sizes, which are never negative."""
     return all(term.as_coeff_Mul()[0] >= 0 for term in sympy.Add.make_args(expand(size)))
+
+
+def negative_terms(size: Expr) -> Expr:
+    """Their sum, which is a lower bound of a polynomial in sizes."""
+    return sympy.Add(*(term for term in sympy.Add.make_args(expand(size)) if term.as_coeff_Mul()[0] < 0))
 
 
 @functools.lru_cache(maxsize=16384)
@@ -165,12 +170,9 @@ class Space:
                 low, high = low + coefficient, high + coefficient
             elif (greatest := self._greatest(varying)) is None:
                 return None
-            elif known_nonnegative(coefficient):
-                high += coefficient * greatest
-            elif known_nonnegative(-coefficient):
-                low += coefficient * greatest
             else:
-                return None
+                falling = negative_terms(coefficient)
+                low, high = low + falling * greatest, high + (coefficient - falling) * greatest
         return expand(low), expand(high)
 
     def _greatest(self, varying: Expr) -> Expr | None:
@@ -182,6 +184,9 @@ class Space:
             greatest, divisor = bounds[1], varying.args[1]
             whole = _divided(expand(greatest + 1), divisor)
             return Quotient(greatest, divisor) if whole is None else whole - 1
+        if varying.is_Mul or varying.is_Pow:
+            factors = [self._greatest(arg) if self.axes_of(arg) else arg for arg in varying.args]
+            return None if None in factors else expand(varying.func(*factors))
         return None
 
     def nonnegative(self, expr: Expr) -> bool:
@@ -288,6 +293,24 @@ class Space:
         if isinstance(expr, Quotient | Remainder):
             return self.divmod(*args)[isinstance(expr, Remainder)]
         return self.linearize([expr.func(*args)], [ONE])
+
+    @remembered
+    def with_nonnegative_dividends(self, expr: Expr) -> Expr:
+        """The same value, with whole divisors added to each dividend that could be negative in the space.
+
+        (n - 5) // 4  ->  (n + 3) // 4 - 2
+        """
+        if not (self.axes_of(expr) and expr.has(Quotient, Remainder)):
+            return expr
+        args = [self.with_nonnegative_dividends(arg) for arg in expr.args]
+        if not isinstance(expr, Quotient | Remainder):
+            return expand(expr.func(*args))
+        (x, divisor), bounds = args, self.bounds(args[0])
+        assert bounds is not None
+        deficit = -negative_terms(bounds[0])
+        turns = ZERO if deficit == 0 else Quotient(expand(deficit + divisor - 1), divisor)
+        shifted = expr.func(expand(x + turns * divisor), divisor)
+        return expand(shifted - turns) if isinstance(expr, Quotient) else shifted
 
     @remembered
     def vector_width(self, address: Expr, mask: Mask, axis: Symbol, most: int) -> int:

@@ -30,7 +30,7 @@ from inductor_ext.regions.region import BATCH, K, M, N
 from inductor_ext.regions.rewrites import canonical
 from inductor_ext.regions.sizes import Sizes
 from inductor_ext.regions.translator import Candidate, Translator
-from inductor_ext.regions.views import view_source
+from inductor_ext.regions.views import final_readers
 from schedules.matmul import Matmul
 from schedules.planning import Unfused
 from schedules.units import VECTOR_BYTES
@@ -194,7 +194,7 @@ def _operand_dtype(anchor: Node) -> str:
 
 def _readers(node: Node) -> int:
     """Layers that read one table share the cost of storing it."""
-    return max(sum(_readers(user) if view_source(user) else 1 for user in node.users), 1)
+    return max(len(list(final_readers(node.users))), 1)
 
 
 def library_problem(anchor: Node) -> Matmul:

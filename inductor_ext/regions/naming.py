@@ -133,7 +133,8 @@ class _Reader:
 
     def _operands(self, position: int) -> list[int]:
         def uncast(arg: int) -> int:
-            value = self._values[arg]
-            return uncast(value.args[0]) if isinstance(value, Cast) else arg
+            while isinstance(value := self._values[arg], Cast):
+                [arg] = value.args
+            return arg
 
         return [uncast(arg) for arg in self._values[position].args]

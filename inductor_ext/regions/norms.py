@@ -1,5 +1,7 @@
 """Algebra that moves a norm, or any other function of whole rows, into the matmuls around it."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sympy import Integer
@@ -85,19 +87,32 @@ def _scale_last(scalars: Scalars, value: Value) -> int | None:
 
 
 def _factored(scalars: Scalars, position: int) -> tuple[int, str, int] | None:
-    """A value as the rest of it, `mul` or `div`, and a scale that is the same along its row."""
-    value = scalars.values[position]
-    if isinstance(value, Cast) and "float" in value.dtype:
-        found = _factored(scalars, value.args[0])
-        return found and (scalars.cast(found[0], value.dtype), *found[1:])
-    if not isinstance(value, Apply) or value.op not in ("mul", "div"):
-        return None
-    for varying, other in (value.args, value.args[::-1])[: 1 + (value.op == "mul")]:
-        if _is_root_mean_square(scalars, other):
-            return varying, value.op, other
-        if not _statistics(scalars, other) and (found := _factored(scalars, varying)):
-            return scalars.apply(value.op, found[0], other), *found[1:]
-    return None
+    """A value as the rest of it, `mul` or `div`, and a scale that is the same along its row.
+
+    cast(x * r) * g  ->  cast(x) * g, "mul", r
+    """
+    outer: list[Callable[[int], int]] = []
+    while True:
+        value = scalars.values[position]
+        if isinstance(value, Cast) and "float" in value.dtype:
+            outer.append(functools.partial(scalars.cast, dtype=value.dtype))
+            [position] = value.args
+            continue
+        if not isinstance(value, Apply) or value.op not in ("mul", "div"):
+            return None
+        orders = [value.args, value.args[::-1]] if value.op == "mul" else [value.args]
+        for rest, scale in orders:
+            if _is_root_mean_square(scalars, scale):
+                return functools.reduce(lambda x, redo: redo(x), reversed(outer), rest), value.op, scale
+        plain = [(varying, factor) for varying, factor in orders if not _statistics(scalars, factor)]
+        if not plain:
+            return None
+        position, factor = plain[0]
+        outer.append(functools.partial(_combined, scalars, value.op, factor))
+
+
+def _combined(scalars: Scalars, op: str, right: int, left: int) -> int:
+    return scalars.apply(op, left, right)
 
 
 def _is_root_mean_square(scalars: Scalars, position: int) -> bool:
@@ -122,14 +137,6 @@ def _sources(scalars: Scalars, position: int) -> list[Value]:
 
 def _statistics(scalars: Scalars, position: int) -> list[Reduce]:
     return [value for value in _sources(scalars, position) if isinstance(value, Reduce)]
-
-
-def has_raw_operand(region: Region) -> bool:
-    """Whether a tile goes both to a statistic and straight to a dot, which Triton pipelines wrongly."""
-    summed = region.needed_for(x.args[0] for x in region.values if isinstance(x, Reduce) and x.axis == K)
-    return any(
-        dot.args[0] in summed and isinstance(region.values[dot.args[0]], Load) for dot in region.dots.values()
-    )
 
 
 @dataclass(frozen=True)
@@ -169,10 +176,11 @@ def handed_over(consumer: Candidate, row: Node, producer: Candidate, output: int
         partial = ours.add(Load(statistic.dtype, inputs + len(tensors), expand(M * parts + PART), mask))
         loaded[position] = ours.add(replace(statistic, args=(partial,), mask=mask[1:], axis=PART))
         tensors.append(Tensor(statistic.dtype, (m, parts), (parts, ONE)))
-    for position in dict.fromkeys(dot.args[0] for dot in region.dots.values()):
-        if not isinstance(operand := region.values[position], Load) and statistics.keys().isdisjoint(
-            region.needed_for([position])
-        ):
+    row_loads = {position for position in elements if isinstance(region.values[position], Load)}
+    for position in dict.fromkeys(dot.args[0] for dot in region.dots.values() if dot.depth == K):
+        operand, sources = region.values[position], region.needed_for([position])
+        is_computed_from_the_row = not isinstance(operand, Load) and not row_loads.isdisjoint(sources)
+        if is_computed_from_the_row and statistics.keys().isdisjoint(sources):
             stores.append(Store(len(tensors), position, expand(M * k + K), edges))
             loaded[position] = ours.add(Load(operand.dtype, inputs + len(tensors), expand(M * k + K), edges))
             tensors.append(Tensor(operand.dtype, (m, k), (k, ONE)))

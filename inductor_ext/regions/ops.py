@@ -17,6 +17,8 @@ class Op:
     booleans: str | None = None
     operands: Literal["result", "promoted", "bool"] = "result"
     """The dtype that the operands are converted to: the result's, their common one, or bool."""
+    approximate: str | None = None
+    """A faster spelling for float32, whose error a later rounding to 16 bits hides."""
 
     @property
     def arity(self) -> int:
@@ -25,12 +27,14 @@ class Op:
 
     @property
     def calls_library(self) -> bool:
-        return "libdevice." in (self.floats or "")
+        return "libdevice." in (self.approximate or self.floats or "")
 
     def result_dtype(self, operands: str) -> str:
         return "bool" if self.operands == "promoted" else operands
 
-    def spelling(self, dtype: str) -> str | None:
+    def spelling(self, dtype: str, approximates: bool = False) -> str | None:
+        if approximates and self.approximate and dtype == "float32":
+            return self.approximate
         return self.floats if is_float(dtype) else self.booleans if dtype == "bool" else self.integers
 
 
@@ -64,7 +68,25 @@ def _floored(remainder: str) -> str:
     return f"tl.where({_signs_differ(remainder)}, {remainder} + {{1}}, {remainder})"
 
 
-_FMOD, _MOD = "libdevice.fmod({0}, {1})", "({0} % {1})"
+_MAGNITUDES = tuple(f"{x}_size = tl.abs({x}.to(tl.int64)).to(tl.uint64)" for x in "ab")
+FUNCTIONS = {
+    "quotient": (
+        *_MAGNITUDES,
+        "size = (a_size // b_size).to(a.dtype)",
+        "return tl.where((a < 0) != (b < 0), -size, size)",
+    ),
+    "remainder": (
+        *_MAGNITUDES,
+        "size = (a_size % b_size).to(a.dtype)",
+        "return tl.where(a < 0, -size, size)",
+    ),
+}
+"""What spellings may call, as functions of `a` and `b`.
+
+These are C's division of integers. Triton's own is wrong for a run of consecutive negative numbers.
+"""
+
+_FMOD, _DIV, _MOD = "libdevice.fmod({0}, {1})", "quotient({0}, {1})", "remainder({0}, {1})"
 _ROUNDED_DIVISION = "tl.div_rn({0}, {1}) if {0}.dtype == tl.float32 else {0} / {1}"
 _WHERE = "tl.where({0}, {1}, {2})"
 _SIGN = "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)"
@@ -80,21 +102,21 @@ OPS: dict[str, Op] = {
     "abs": _numeric("tl.abs({0})"),
     "sign": Op(_SIGN, _SIGN, "{0}"),
     "reciprocal": Op("1.0 / {0}"),
-    "fmod": _libdevice("fmod", 2, "{0} % {1}"),
+    "fmod": _libdevice("fmod", 2, _MOD),
     "remainder": Op(_floored(_FMOD), _floored(_MOD)),
     "rounded_divide": Op(_ROUNDED_DIVISION),
-    "trunc_divide": Op(f"libdevice.trunc({_ROUNDED_DIVISION})", "{0} // {1}"),
+    "trunc_divide": Op(f"libdevice.trunc({_ROUNDED_DIVISION})", _DIV),
     "floor_divide": Op(
         f"tl.where({{1}} == 0, {{0}} / {{1}}, "
         f"libdevice.nearbyint(({{0}} - {_FMOD}) / {{1}}) - {_signs_differ(_FMOD)}.to({{0}}.dtype))",
-        f"{{0}} // {{1}} - {_signs_differ(_MOD)}.to({{0}}.dtype)",
+        f"{_DIV} - {_signs_differ(_MOD)}.to({{0}}.dtype)",
     ),
     "maximum": _extremum("maximum", "{0} | {1}"),
     "minimum": _extremum("minimum", "{0} & {1}"),
     "relu": Op("tl.maximum({0}, 0.0, tl.PropagateNan.ALL)", "tl.where({0} > 0, {0}, 0)"),
-    "sigmoid": Op("1.0 / (1.0 + tl.exp(-{0}))"),
+    "sigmoid": Op("1.0 / (1.0 + libdevice.exp(-{0}))", approximate="1.0 / (1.0 + tl.exp(-{0}))"),
     "where": Op(_WHERE, _WHERE, _WHERE),
-    "exp": Op("tl.exp({0})"),
+    "exp": Op("libdevice.exp({0})", approximate="tl.exp({0})"),
     "exp2": _libdevice("exp2"),
     "expm1": _libdevice("expm1"),
     "log": Op("tl.log({0})"),
@@ -102,7 +124,7 @@ OPS: dict[str, Op] = {
     "log10": _libdevice("log10"),
     "log1p": _libdevice("log1p"),
     "pow": _libdevice("pow", 2),
-    "sqrt": _libdevice("sqrt"),
+    "sqrt": Op("tl.sqrt_rn({0}) if {0}.dtype == tl.float32 else libdevice.sqrt({0})"),
     "rsqrt": _libdevice("rsqrt"),
     "hypot": _libdevice("hypot", 2),
     "sin": _libdevice("sin"),

@@ -100,7 +100,14 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
         prologue=_describe_prologue(region, extent),
         accumulators=accumulators,
         group_n=widest_group(region.values),
+        awaited=any(_passes_through_registers(region, dot.args[0]) for dot in dots),
     )
+
+
+def _passes_through_registers(region: Region, operand: int) -> bool:
+    """Whether an operand is computed, or feeds a statistic beside its product."""
+    summed = (value.args[0] for value in region.values if isinstance(value, Reduce))
+    return not isinstance(region.values[operand], Load) or operand in region.needed_for(summed, False)
 
 
 def _loads(region: Region, roots: Iterable[int]) -> list[Load]:

@@ -21,7 +21,7 @@ from inductor_ext.regions.region import Dot, Inside, M, N, Position, Swap
 from inductor_ext.regions.scatter import scatter_of
 from inductor_ext.regions.sizes import Sizes
 from inductor_ext.regions.translator import Translator
-from inductor_ext.regions.views import view_source
+from inductor_ext.regions.views import final_readers
 
 ACCUMULATED_IN = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "int8": "int32"}
 
@@ -151,13 +151,17 @@ class ProductTranslator(Translator):
         return self.scalars.cast(self.value(operand.node, index, mask), dtype)
 
     def _scaled(self, anchor: Node, total: int, index: Index, mask: Mask) -> int:
-        """`beta * addend + alpha * product`. With beta = 0 the addend is not read, so its NaNs stay out."""
+        """`beta * addend + alpha * product`. A term whose factor is zero is left out, NaNs and all."""
         if "add" not in op_name(anchor):
             return total
         named, scalars, pointwise = arguments(anchor), self.scalars, self.pointwise(anchor, index, mask)
 
         def times(value: int, factor: object) -> int:
-            return value if factor == 1 else scalars.apply("mul", value, pointwise.operand(factor, "float32"))
+            scale = pointwise.operand(factor, "float32")
+            scaled = value if factor == 1 else scalars.apply("mul", value, scale)
+            if isinstance(factor, Node):  # It comes from a size, and so may be zero in a later call.
+                return scalars.apply("where", scalars.apply("eq", scale, 0.0), 0.0, scaled)
+            return scaled
 
         total = scalars.constant(0, "float32") if named["alpha"] == 0 else times(total, named["alpha"])
         if named["beta"] == 0:
@@ -178,7 +182,7 @@ class ProductTranslator(Translator):
 
 
 def _is_cast(node: Node) -> bool:
-    return any(_is_cast(x) if view_source(x) else op_name(x) == "convert_element_type" for x in node.users)
+    return any(op_name(reader) == "convert_element_type" for reader in final_readers(node.users))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,15 +2,19 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from inductor_ext.regions.combiners import finite_or_zero
+from inductor_ext.regions.dtypes import HALVES, is_float
+from inductor_ext.regions.ops import OPS
 from inductor_ext.regions.region import (
     COLUMN,
     Apply,
+    Cast,
     Constant,
     Dot,
+    Position,
     Reduce,
     Region,
     Value,
@@ -60,14 +64,60 @@ def _sources_in_row(scalars: Scalars, position: int) -> list[Value] | None:
     return sources
 
 
-def _follows(scalars: Scalars, position: int, combiner: str, element: int) -> bool:
-    """Whether a value is the same for all columns, and depends on this reduction of this element."""
+def _is_statistic(value: Value, combiner: str, element: int) -> bool:
+    return isinstance(value, Reduce) and (value.combiner, value.args) == (combiner, (element,))
+
+
+def _is_scaled_sum(scalars: Scalars, position: int, element: int) -> bool:
+    """Whether a value is the element's sum times something positive, and so has the same infinities."""
+    while not _is_statistic(value := scalars.values[position], "sum", element):
+        scaled = operands_of(scalars, position, "mul", "div", "rounded_divide")
+        is_conversion = isinstance(value, Cast) and is_float(value.dtype)
+        if not (is_conversion or (scaled and _is_positive(scalars, scaled[1]))):
+            return False
+        position = value.args[0]
+    return True
+
+
+def _is_positive(scalars: Scalars, position: int) -> bool:
+    """A positive constant, or a count of elements."""
+    if (number := _number(scalars, position)) is not None:
+        return 0 < number < math.inf
     sources = _sources_in_row(scalars, position) or ()
-    return any(isinstance(v, Reduce) and (v.combiner, v.args) == (combiner, (element,)) for v in sources)
+    is_count = any(isinstance(each, Position) for each in sources)
+    return is_count and all(isinstance(each, Position | Constant | Cast | Apply) for each in sources)
+
+
+def _is_safe_shift(scalars: Scalars, shift: int, element: int) -> bool:
+    """Whether a value follows from the element's maximum, and is minus infinity only where that is.
+
+    Otherwise `x - shift` may be NaN for some x and not for the greatest, which no online state can tell.
+    """
+    sources = _sources_in_row(scalars, shift) or ()
+    if not any(_is_statistic(each, "max", element) for each in sources):
+        return False
+    safe: set[int] = set()
+    for position, value in enumerate(scalars.values[: shift + 1]):
+        match value:
+            case Constant():
+                holds = math.isfinite(_number(scalars, position) or 0)
+            case Cast(dtype, (source,)):
+                holds = is_float(dtype) and source in safe
+            case Apply(_, "maximum", args):
+                holds = not safe.isdisjoint(args)
+            case Apply(_, "minimum" | "where", args):
+                holds = safe.issuperset(args[-2:])
+            case Apply(_, "add" | "sub", (left, right)):
+                holds = safe.issuperset((left, right)) and _number(scalars, right) is not None
+            case _:
+                holds = _is_statistic(value, "max", element)
+        if holds:
+            safe.add(position)
+    return shift in safe
 
 
 def _welford(scalars: Scalars, value: Value) -> int | None:
-    """sum((x - c)²)  ->  m2 + count * (mean - c)², where c follows from sum(x)"""
+    """sum((x - c)²)  ->  m2 + count * (mean - c)², where c is a multiple of sum(x)"""
     if not (isinstance(value, Reduce) and value.combiner == "sum" and "float" in value.dtype):
         return None
     match operands_of(scalars, value.args[0], "mul"):
@@ -75,7 +125,7 @@ def _welford(scalars: Scalars, value: Value) -> int | None:
             x, centre = difference
         case _:
             return None
-    if value.axis != COLUMN or not _follows(scalars, centre, "sum", x):
+    if value.axis != COLUMN or not _is_scaled_sum(scalars, centre, x):
         return None
     mean, squares, count = (
         scalars.add(replace(value, combiner="welford", args=(x,), field=i)) for i in range(3)
@@ -85,7 +135,10 @@ def _welford(scalars: Scalars, value: Value) -> int | None:
 
 
 def _online_softmax(scalars: Scalars, value: Value) -> int | None:
-    """sum(exp(x - c))  ->  total * exp(peak - c), where c follows from max(x)"""
+    """sum(exp(x - c))  ->  total * exp(peak - c), where c follows from max(x)
+
+    An infinite peak leaves a total of zero or infinity, and its own term is then the whole sum.
+    """
     if not (isinstance(value, Reduce) and value.combiner == "sum" and value.axis == COLUMN):
         return None
     match operands_of(scalars, value.args[0], "exp"):
@@ -93,12 +146,12 @@ def _online_softmax(scalars: Scalars, value: Value) -> int | None:
             x, shift = difference
         case _:
             return None
-    if not _follows(scalars, shift, "max", x):
+    if not _is_safe_shift(scalars, shift, x):
         return None
     peak, total = (
         scalars.add(replace(value, combiner="online_softmax", args=(x,), field=i)) for i in range(2)
     )
-    rescale = scalars.apply("exp", scalars.apply("sub", finite_or_zero(scalars.apply, peak), shift))
+    rescale = scalars.apply("exp", scalars.apply("sub", peak, shift))
     return scalars.apply("mul", total, rescale)
 
 
@@ -185,3 +238,16 @@ def canonical(region: Region) -> Region:
     return replace(
         region, exact=region.exact or any(isinstance(v, Apply) and v.op in ("mul", "div") for v in feeding)
     )
+
+
+def may_approximate(region: Region) -> bool:
+    """Whether each op that has a fast form is rounded to 16 bits before anything is stored."""
+    rounded = [i for i, x in enumerate(region.values) if isinstance(x, Cast) and x.dtype in HALVES]
+    seen_in_full = region.needed_for((root for store in region.stores for root in store.roots), given=rounded)
+    return not any(_has_a_fast_form(region.values[position]) for position in seen_in_full)
+
+
+def _has_a_fast_form(value: Value) -> bool:
+    if isinstance(value, Reduce):
+        return value.combiner == "online_softmax"
+    return isinstance(value, Apply) and OPS[value.op].approximate is not None

@@ -46,7 +46,10 @@ class Scalars:
         return self.add(Constant(dtypes.computed_in(dtype), dtypes.literal(number, dtype)))
 
     def cast(self, value: int, dtype: str) -> int:
-        """As in torch, 16-bit floats are reached by way of float32."""
+        """As in torch, 16-bit floats go by way of float32, and a float reaches uint8 by way of int64.
+
+        A GPU's own conversion to an unsigned type gives zero for a negative number, where torch wraps.
+        """
         source = self.values[value]
         if source.dtype == dtype:
             return value
@@ -59,6 +62,8 @@ class Scalars:
             dtype in dtypes.HALVES or source.dtype in dtypes.HALVES
         ):
             value = self.cast(value, "float32")
+        if dtype == "uint8" and dtypes.is_float(source.dtype):
+            value = self.cast(value, "int64")
         return self.add(Cast(dtype, (value,)))
 
     def widened(self, value: int) -> int:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from inductor_ext.errors import Unsupported
 from inductor_ext.regions.nodes import arguments, fake, is_tensor, op_name
 from inductor_ext.regions.sizes import Sizes
-from inductor_ext.regions.views import view_source
+from inductor_ext.regions.views import final_readers
 
 
 @dataclass(frozen=True)
@@ -51,4 +51,4 @@ def scatter_of(node: Node, sizes: Sizes) -> Scatter | None:
 
 def _is_returned(node: Node) -> bool:
     """The caller, or the backward pass, would get the input itself where it expects a tensor of its own."""
-    return any(user.op == "output" or (view_source(user) and _is_returned(user)) for user in node.users)
+    return any(reader.op == "output" for reader in final_readers(node.users))

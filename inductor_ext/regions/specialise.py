@@ -9,10 +9,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import sympy
 from sympy import Expr, Symbol
 
-from inductor_ext.regions.index import Quotient, Remainder, known_divisor
-from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.index import ZERO, Quotient, Remainder, known_divisor
+from inductor_ext.regions.notation import evaluate, spell
 from inductor_ext.regions.region import Region, expressions, map_expressions
 from schedules.units import ITEM_BYTES, VECTOR_BYTES
 
@@ -34,6 +35,7 @@ class Variant:
 
 def specialise(region: Region, sizes: Sequence[int], aligned: Sequence[bool] | None = None) -> Variant:
     """`aligned` has an entry for each input and output. Without it, the traced alignments hold."""
+    region = _without_division_by_zero(region, sizes)
     wanted = _useful_divisors(region)
     divisors = tuple(
         divisor if size % divisor == 0 else 1 for size, divisor in zip(sizes, wanted, strict=True)
@@ -45,6 +47,23 @@ def specialise(region: Region, sizes: Sequence[int], aligned: Sequence[bool] | N
     wide = any(_magnitude(index, greatest) > _LARGEST_NARROW_INDEX for index in _indices(region))
     flags = tuple(aligned or (tensor.aligned for tensor in region.tensors))
     return Variant(_substituted(region, divisors, flags), divisors, wide)
+
+
+def _without_division_by_zero(region: Region, sizes: Sequence[int]) -> Region:
+    """An index is divided by zero only where it counts the elements of an empty tensor, so none uses it."""
+    values = region.bind(sizes)
+    for division in _divisions(region):
+        if evaluate(division.args[1], values) == 0:
+            region = map_expressions(region, lambda expr, idle=division: expr.xreplace({idle: ZERO}))  # type: ignore[misc]
+            return _without_division_by_zero(region, sizes)
+    return region
+
+
+@functools.lru_cache(maxsize=4096)
+def _divisions(region: Region) -> tuple[Expr, ...]:
+    """Each comes after those within it."""
+    found = {part for expr in expressions(region) for part in expr.atoms(Quotient, Remainder)}
+    return tuple(sorted(found, key=lambda part: (part.count(Quotient) + part.count(Remainder), spell(part))))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,9 +100,9 @@ def _useful_divisors(region: Region) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def _indices(region: Region) -> frozenset[Expr]:
-    """Every index that the kernel computes, and every part of one that is divided."""
+    """Every index that the kernel computes. A dividend may be shifted by up to its divisor and its size."""
     whole = set(expressions((region.axes, region.values, region.stores)))
-    divided = {arg for expr in whole for part in expr.atoms(Quotient, Remainder) for arg in part.args}
+    divided = {sympy.Add(*division.args, evaluate=False) for division in _divisions(region)}
     return frozenset(whole | divided | set(region.size_symbols))
 
 

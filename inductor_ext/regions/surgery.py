@@ -14,7 +14,7 @@ from torch.fx import Graph, Node, map_arg
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.regions import op
-from inductor_ext.regions.nodes import fake
+from inductor_ext.regions.nodes import fake, op_name
 from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.translator import Candidate
 
@@ -87,10 +87,15 @@ class Surgeon:
         return functools.reduce(lambda x, y: self.call(first, combine, x, y), parts)
 
     def launch(self, anchor: Node, candidate: Candidate, spec: op.Spec) -> list[Node]:
-        """Insert a region where its anchor is, or after its last input. Returns its outputs."""
+        """Insert a region where its anchor is, or after its last input. Returns its outputs.
+
+        One that writes in place goes where its last write is, so that earlier reads see the old contents.
+        """
+        users = (user for destination in candidate.destinations for user in destination.users)
+        place = max([anchor, *(user for user in users if op_name(user) == "index_put")])
         sizes = [self.size(size, anchor, candidate.inputs) for size in candidate.sizes]
         node = self.call(
-            anchor.prev,
+            place.prev,
             op.LAUNCH,
             op.dumps(spec),
             [*candidate.inputs, *candidate.destinations],

@@ -1,12 +1,16 @@
 """Tell which loads and stores the copy engine (TMA) can do, and describe their tensors to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sympy import Expr, Symbol
 
 from inductor_ext.regions.index import ONE, ZERO, ceiling, expand, known_divisor, known_nonnegative
+from inductor_ext.regions.notation import evaluate
 from inductor_ext.regions.region import BATCH, K, Load, M, N, Reduce, Region, Store, Swap
 from schedules.units import ITEM_BYTES, VECTOR_BYTES
+
+_LONGEST_EXTENT, _STRIDE_BYTES_LIMIT = 2**31 - 2**10, 2**40
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,9 @@ def describe_access(
         whole = all(
             step != 0 and known_nonnegative(step) and known_divisor(step) % vector == 0 for step in steps[:-1]
         )
-        if steps[-1] == 1 and whole:
+        # A store writes on to the end of its last vector.
+        overruns = isinstance(access, Store) and known_divisor(edges[inner]) % vector > 0
+        if steps[-1] == 1 and whole and not overruns:
             position = access.input if isinstance(access, Load) else len(region.inputs) + access.output
             return Descriptor(position, axes, offset, shape, tuple(map(expand, steps)))
     return None
@@ -66,3 +72,12 @@ def operand_descriptors(region: Region) -> tuple[Descriptor, Descriptor] | None:
     first = describe_access(region, a, *((M, K), (K, M))[:orders])
     second = describe_access(region, b, *((N, K), (K, N))[:orders])
     return (first, second) if first and second else None
+
+
+def within_tma_limits(region: Region, sizes: Sequence[int]) -> bool:
+    """Coordinates are 32 bits wide, even in a tile that hangs over an edge, and strides 40."""
+    values = region.bind(sizes)
+    strides = ((stride, tensor.dtype) for tensor in region.tensors for stride in tensor.strides)
+    return all(evaluate(axis.extent, values) <= _LONGEST_EXTENT for axis in region.axes) and all(
+        evaluate(stride, values) * ITEM_BYTES[dtype] < _STRIDE_BYTES_LIMIT for stride, dtype in strides
+    )

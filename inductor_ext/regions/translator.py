@@ -28,6 +28,14 @@ from inductor_ext.regions.scalars import Scalars
 from inductor_ext.regions.sizes import Sizes
 from inductor_ext.regions.views import operand_view, view_of, view_source
 
+_Element = tuple[Node, Index, Mask]
+_MOST_DEPTH = 12
+
+
+class _TooDeep(Exception):
+    def __init__(self, element: _Element) -> None:
+        self.element = element
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -67,6 +75,7 @@ class Translator:
         self.space, self.sizes, self.scalars = Space(space.extents), sizes, Scalars()
         self._axes = tuple(Axis(*item) for item in space.extents.items())
         self._subscripts: dict[Symbol, int] = {}
+        self._subscript_names: dict[tuple[int, Expr, Mask], Symbol] = {}
         self.known: dict[Node, int] = {}
         """Nodes that are only ever read at one index, with their values there."""
         self.stored: Collection[Node] = ()
@@ -76,16 +85,36 @@ class Translator:
         self._outputs: list[Tensor] = []
         self._stores: list[Store] = []
         self._destinations: list[Node] = []
-        self._memo: dict[tuple[Node, Index, Mask], int] = {}
+        self._memo: dict[_Element, int] = {}
+        self._depth = 0
 
     def value(self, node: Node, index: Index, mask: Mask = ()) -> int:
         """One element of a node, as it is held between ops. Memory is read only under the mask."""
         if node in self.known:
             return self.known[node]
-        key = node, index, mask
-        if key not in self._memo:
-            self._memo[key] = self._evaluate(node, index, mask)
-        return self._memo[key]
+        element = node, index, mask
+        if element not in self._memo:
+            if self._depth == _MOST_DEPTH:
+                raise _TooDeep(element)
+            (self._remember if self._depth else self._remember_in_stages)(element)
+        return self._memo[element]
+
+    def _remember(self, element: _Element) -> None:
+        self._depth += 1
+        try:
+            self._memo[element] = self._evaluate(*element)
+        finally:
+            self._depth -= 1
+
+    def _remember_in_stages(self, element: _Element) -> None:
+        """A long chain would overflow Python's stack. So its far end goes first, and the rest starts over."""
+        pending = [element]
+        while pending:
+            try:
+                self._remember(pending[-1])
+                pending.pop()
+            except _TooDeep as further:
+                pending.append(further.element)
 
     def read(self, source: Node, user: Node, index: Index, mask: Mask = ()) -> int:
         """The element of an operand that belongs to one element of a view or a pointwise op."""
@@ -123,12 +152,14 @@ class Translator:
         return self.scalars.add(replace(value, args=value.args + self._subscripts_in(value)))
 
     def _subscripts_in(self, data: object) -> tuple[int, ...]:
-        names = set().union(*(expr.free_symbols for expr in expressions(data))) if self._subscripts else ()
+        named = replace(data, name=ZERO) if isinstance(data, Subscript) else data
+        names = set().union(*(expr.free_symbols for expr in expressions(named))) if self._subscripts else ()
         return tuple(position for name, position in self._subscripts.items() if name in names)
 
     def _subscript(self, picked: int, extent: Expr, at: Index, mask: Mask) -> Symbol:
-        name = symbol(f"i{len(self._subscripts)}")
-        self._subscripts[name] = self.add(Subscript(name, extent, self._with_edges(at, mask), (picked,)))
+        mask, fresh = self._with_edges(at, mask), symbol(f"i{len(self._subscripts)}")
+        name = self._subscript_names.setdefault((picked, extent, mask), fresh)
+        self._subscripts[name] = self.add(Subscript(name, extent, mask, (picked,)))
         self.space.extents[name] = extent
         return name
 

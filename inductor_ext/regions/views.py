@@ -5,7 +5,7 @@ other way, with the mask under which the element is in the view at all.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -200,6 +200,16 @@ def view_source(node: Node) -> Node | None:
         return source if op_name(source) in _SPLITS else None
     reinterprets = op_name(node) == "view" and "dtype" in arguments(node)
     return source if op_name(node) in _VIEWS and not reinterprets else None
+
+
+def final_readers(users: Iterable[Node]) -> Iterator[Node]:
+    """These nodes, with each view among them replaced by whatever reads it in the end."""
+    pending = list(users)
+    while pending:
+        if view_source(user := pending.pop()):
+            pending += user.users
+        else:
+            yield user
 
 
 def operand_view(node: Node, source: Node, sizes: Sizes) -> View:

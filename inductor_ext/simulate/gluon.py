@@ -50,6 +50,12 @@ class TensorMap:
         into[...] = self._memory.load(*self._block(start), np.zeros_like(into))
 
     def store(self, start: Sequence[Any], values: np.ndarray) -> None:
+        row_bytes = self._box.shape[-1] * self._item_bytes
+        if row_bytes % VECTOR_BYTES:
+            raise SimulationError(
+                f"{current_line()} stores rows of {row_bytes} bytes by TMA, "
+                f"which writes on to the next multiple of {VECTOR_BYTES}"
+            )
         self._memory.store(*self._block(start), values)
 
 

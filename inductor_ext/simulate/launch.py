@@ -17,7 +17,7 @@ from inductor_ext.errors import SimulationError, SyncError
 from inductor_ext.runtime.toolchain import load_module
 from inductor_ext.simulate.block import Timing
 from inductor_ext.simulate.gluon import Gluon, TensorMap
-from inductor_ext.simulate.interpreter import interpreting, scalar
+from inductor_ext.simulate.interpreter import current_line, interpreting, scalar
 from inductor_ext.simulate.memory import Memory, TensorMemory
 from inductor_ext.simulate.numerics import Libdevice
 
@@ -70,6 +70,7 @@ def _run(source: Source, call: Call, memory: Memory, timing: Timing) -> None:
         type(builder).set_grid_idx(builder, *position)
 
     methods = _memory_methods(memory) | {"set_grid_idx": next_program, "create_barrier": memory.barrier}
+    methods |= {name: _refusing_negatives(name) for name in ("create_sdiv", "create_srem")}
     with interpreting(methods):
         if source.language == "gluon":
             module.update(gluon.names())
@@ -79,6 +80,20 @@ def _run(source: Source, call: Call, memory: Memory, timing: Timing) -> None:
             cause = error.__cause__
             raise (cause if isinstance(cause, SimulationError) else SimulationError(str(cause))) from cause
         gluon.next_block()
+
+
+def _refusing_negatives(method: str) -> Callable[..., Any]:
+    """Triton takes a quotient for constant along a run of integers, which for negative ones it is not."""
+    builder = interpreter.interpreter_builder
+
+    def divide(dividend: Any, divisor: Any) -> Any:
+        if (dividend.data < 0).any():
+            raise SimulationError(f"{current_line()} divides a negative number, {dividend.data.min()}")
+        if (divisor.data == 0).any():
+            raise SimulationError(f"{current_line()} divides by zero")
+        return getattr(type(builder), method)(builder, dividend, divisor)
+
+    return divide
 
 
 def _memory_methods(memory: Memory) -> dict[str, Callable[..., Any]]:

@@ -1,6 +1,7 @@
-"""The arithmetic that Triton's interpreter lacks or gets wrong: bfloat16, TF32, reductions and libdevice."""
+"""The arithmetic that Triton's interpreter lacks or does otherwise than a GPU."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from triton.runtime.interpreter import TensorHandle
 
 _TORCH_NAMES = {"nearbyint": "round"}
 _TF32_BITS = np.uint32(0xFFFFE000)
+_LOG2_E = np.float32(np.log2(np.e))
 
 
 def _widened(handle: Any) -> np.ndarray:
@@ -26,6 +28,12 @@ def _narrowed(data: np.ndarray, dtype: Any) -> Any:
     bits = data.astype(np.float32).view(np.uint32)
     nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return TensorHandle(np.where(np.isnan(data), 0x7FC0, nearest_even).astype(np.uint16), dtype)
+
+
+def _approximate_sqrt(data: np.ndarray) -> np.ndarray:
+    """Triton's `sqrt`, and libdevice's, take a denormal float32 for zero."""
+    denormal = (data.dtype == np.float32) & (np.abs(data) < np.finfo(np.float32).tiny)
+    return np.sqrt(np.where(denormal, data * 0, data))
 
 
 def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
@@ -52,7 +60,28 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
     def fma(x: Any, y: Any, z: Any) -> Any:
         return _narrowed(x.data.astype(np.float64) * y.data + z.data, z.dtype.scalar)
 
+    def to_unsigned(source: Any, type: Any) -> Any:
+        """The conversion saturates."""
+        return _narrowed(np.maximum(_widened(source), 0), type.scalar)
+
+    def exp(x: Any) -> Any:
+        """In float32 it is a power of two, whose exponent has been rounded."""
+        data = np.exp2(x.data * _LOG2_E) if x.data.dtype == np.float32 else np.exp(x.data)
+        return TensorHandle(data, x.dtype.scalar)
+
+    def all_ones(type: Any) -> Any:
+        return TensorHandle(~np.zeros(1, interpreter._get_np_dtype(type)), type.scalar)
+
+    def move(text: str, constraints: str, operands: list[Any], *_: Any) -> Any:
+        """The only inline assembly that we emit hands its operand back."""
+        return SimpleNamespace(get_result=operands.__getitem__)
+
     return {
+        "create_fp_to_ui": to_unsigned,
+        "create_exp": exp,
+        "create_sqrt": lambda x: TensorHandle(_approximate_sqrt(x.data), x.dtype.scalar),
+        "get_all_ones_value": all_ones,
+        "create_inline_asm": move,
         "cast_impl": cast,
         "create_fp_to_fp": cast,
         "binary_op": binary,
@@ -85,7 +114,11 @@ class Libdevice:
         function = getattr(torch, _TORCH_NAMES.get(name, name))
 
         def call(*arguments: Any) -> Any:
-            data = function(*(torch.from_numpy(np.array(each.handle.data)) for each in arguments)).numpy()
+            operands = [np.array(each.handle.data) for each in arguments]
+            if name == "sqrt":
+                data = _approximate_sqrt(*operands)
+            else:
+                data = function(*map(torch.from_numpy, operands)).numpy()
             dtype = tl.int32 if data.dtype == bool else arguments[0].dtype
             is_tile = any(each.type.is_block() for each in arguments)
             return tl.tensor(

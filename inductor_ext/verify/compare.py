@@ -10,8 +10,8 @@ from torch import Tensor
 
 from inductor_ext.errors import Mismatch
 from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.op import Spec
 from inductor_ext.regions.region import Dot, Reduce, Region, Store, expressions, widest_group
+from inductor_ext.runtime.overlap import flat_memory
 from inductor_ext.verify.balls import Ball
 from inductor_ext.verify.reference import Reference
 from schedules.units import next_power_of_two, round_up
@@ -21,26 +21,19 @@ _BOX_ELEMENTS = 1 << 22
 
 
 def run_verified(
-    spec: Spec, launch: Callable[[], None], tensors: Sequence[Tensor], sizes: Sequence[int]
+    name: str, region: Region, launch: Callable[[], None], tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> None:
     """`tensors` are the inputs and then the outputs. Raises `Mismatch`."""
-    region, memory = spec.region, [_memory(tensor) for tensor in tensors]
+    memory = [flat_memory(tensor) for tensor in tensors]
     inputs, outputs = memory[: len(region.inputs)], memory[len(region.inputs) :]
-    written = {output.untyped_storage().data_ptr() for output in outputs}
-    inputs = [x.clone() if x.untyped_storage().data_ptr() in written else x for x in inputs]
     launch()
     with torch.autocast(tensors[0].device.type, enabled=False):
         for store in region.stores:
             if fault := _fault(region, store, inputs, outputs[store.output], sizes):
                 raise Mismatch(
-                    f"{spec.name} disagrees with ATen: {fault}. "
-                    f"To leave it to Inductor, pass options={{'skip': [{spec.name!r}]}}."
+                    f"{name} disagrees with ATen: {fault}. "
+                    f"To leave it to Inductor, pass options={{'skip': [{name!r}]}}."
                 )
-
-
-def _memory(tensor: Tensor) -> Tensor:
-    last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
 
 
 def _fault(

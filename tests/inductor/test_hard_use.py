@@ -222,6 +222,7 @@ def test_a_fault_in_planning_leaves_the_whole_graph_to_inductor(uncached):
     assert not seen
 
 
+@pytest.mark.core
 def test_planning_a_chain_does_not_grow_with_its_length():
     def chain(x, w, length):
         x = x @ w

@@ -82,6 +82,7 @@ def test_a_residual_stream_is_cut_at_each_layer_and_the_layers_share_a_kernel():
     assert len(set(specs)) == 1
 
 
+@pytest.mark.core
 def test_a_long_chain_is_cut_at_the_limit():
     def fn(x, w):
         y = x @ w

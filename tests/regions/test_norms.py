@@ -5,12 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
-from inductor_ext.emit.source import Parameter, Source
 from inductor_ext.regions.loops import loops_of
 from inductor_ext.regions.region import PART, N
-from inductor_ext.runtime.resources import read_resources
-from inductor_ext.runtime.toolchain import compile_source
-from schedules.target import target_named
 from tests.support.harness import BF16, F16, F32, OPTIONS, check, meta, randn, weight
 
 pytestmark = pytest.mark.numerical
@@ -38,7 +34,7 @@ def arguments(dtype, rows=21, width=200):
         pytest.param(BF16, True, {}, "the loop", marks=pytest.mark.core),
         (F32, True, {}, "the loop"),
         (F16, True, {}, "a pass"),
-        (BF16, False, {}, "a pass"),
+        (BF16, False, {}, "the loop"),
         (BF16, True, {"emulate_precision_casts": True}, "a pass"),
     ],
 )
@@ -113,27 +109,6 @@ def test_a_large_matmul_is_not_slowed_for_its_norm():
     assert [kernel.kind for kernel in report.kernels] == ["reduction", "matmul"]
 
 
-@pytest.mark.core
-@pytest.mark.parametrize(("operand", "races"), [("a", True), ("a * tl.load(w + k + r)[None, :]", False)])
-def test_the_resource_check_finds_a_tile_that_is_refilled_under_a_wgmma(operand, races):
-    text = f"""import triton
-import triton.language as tl
-
-@triton.jit
-def probe(x, w, y):
-    i, r = tl.arange(0, 128), tl.arange(0, 64)
-    acc, squares = tl.zeros([128, 128], tl.float32), tl.zeros([128], tl.float32)
-    for k in range(0, 4096, 64):
-        a = tl.load(x + i[:, None] * 4096 + k + r[None, :])
-        squares += tl.sum(a.to(tl.float32) * a.to(tl.float32), 1)
-        acc = tl.dot({operand}, tl.load(w + i[None, :] * 4096 + k + r[:, None]), acc)
-    tl.store(y + i[:, None] * 128 + i[None, :], acc * squares[:, None])
-"""
-    parameters = tuple(Parameter(name, "*fp16", aligned=True) for name in "xwy")
-    source = Source("probe", text, "triton", parameters, grid=1, warps=8, stages=3, contracts=True)
-    assert read_resources(compile_source(source, target_named("h100").chip)).refills_a_stage_in_use == races
-
-
 def test_a_norm_folds_into_one_of_two_summed_products():
     def fn(x, gain, w, y, v):
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -142,3 +117,14 @@ def test_a_norm_folds_into_one_of_two_summed_products():
 
     shapes = (20, 64), (64,), (64, 64), (20, 96), (96, 64)
     check(fn, *(randn(*shape, dtype=torch.bfloat16) for shape in shapes))
+
+
+@pytest.mark.parametrize("depth", [16, 256])
+def test_the_producer_is_handed_only_what_comes_from_its_row(depth):
+    def fn(a, b, gain, w, c, v):
+        h = a @ b
+        return h, F.rms_norm(h, (256,), gain) @ w + c.sigmoid() @ v
+
+    shapes = (4, 64), (64, 256), (256,), (256, 64), (4, depth), (depth, 64)
+    producer, _ = check(fn, *(randn(*shape, dtype=BF16) for shape in shapes), kinds=["matmul"] * 2)
+    assert "sigmoid" not in producer.name

@@ -83,3 +83,42 @@ def test_the_cuda_wrapper_neither_copies_nor_allocates_a_cache():
     run = stand_in.run(only_a_write, mode="reduce-overhead")
     assert ([launch.kind for launch in run.launches], run.allocations) == (["ours"], [])
     torch.testing.assert_close(run.result, run.eager, atol=2e-2, rtol=2e-3)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("options", [{"claim": "faster"}, {"verify": True}])
+def test_an_input_may_come_to_overlap_the_destination(options):
+    def fn(cache, at, x, w):
+        cache.index_copy_(0, at, (x @ w).tanh())
+
+    ours, w, at = compiled(fn, **options), weight(256, 256), torch.tensor([0, 1], device=DEVICE)
+    for overlapping in (False, True):
+        expected, x = randn(8, 256), randn(2, 256)
+        got = expected.clone()
+        with launches() as seen:
+            ours(got, at, got[:2] if overlapping else x, w)
+        fn(expected, at, expected[:2] if overlapping else x, w)
+        assert seen[0].region.outputs[0].in_place
+        torch.testing.assert_close(got, expected, atol=2e-3, rtol=2e-3)
+
+
+def test_a_read_before_the_write_sees_the_old_contents_and_the_later_write_wins():
+    def fn(first, second, other, at, x, u, v):
+        keys, values = x @ u, x @ v
+        before = other.cumsum(1)
+        first.index_copy_(0, at, keys)
+        second.index_copy_(0, at, values)
+        return before
+
+    ours, rest = (
+        compiled(fn),
+        (torch.tensor([0, 1], device=DEVICE), randn(2, 32), weight(32, 64), weight(32, 64)),
+    )
+    ours(randn(8, 64), randn(8, 64), randn(8, 64), *rest)
+    expected = randn(9, 64)
+    got = expected.clone()
+    with launches() as seen:
+        before = ours(got[1:], got[:8], got[:8], *rest)
+    assert sum(tensor.in_place for spec in seen for tensor in spec.region.outputs) == 2
+    eager = fn(expected[1:], expected[:8], expected[:8], *rest)
+    torch.testing.assert_close((before, got), (eager, expected), atol=2e-2, rtol=2e-3)

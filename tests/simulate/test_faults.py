@@ -67,3 +67,28 @@ def test_triton_still_compiles_afterwards(monkeypatch):
     assert y.eq(16).all()
     assert [dict(vars(module)) for module in (tl, tl.core, tl.tensor)] == before
     assert "shfl" in compile_source(source, target_named("h100").chip).asm["ptx"]
+
+
+@pytest.mark.parametrize("operator", ["//", "%"])
+def test_a_negative_dividend_is_refused(operator):
+    with pytest.raises(SimulationError, match="divides a negative number, -5"):
+        simulate(kernel(f"tl.store(y + i, (i - 5) {operator} 4)"), ONCE, [torch.ones(16), torch.empty(16)], 1)
+
+
+def simulated(expression, x, dtype=torch.float32, signature="*fp32"):
+    y = torch.empty(16, dtype=dtype)
+    simulate(
+        kernel(f"tl.store(y + i, {expression.format('tl.load(x + i)')})", ("*fp32", signature)),
+        ONCE,
+        [x, y],
+        1,
+    )
+    return y
+
+
+def test_a_gpus_conversions_and_approximations_are_reproduced():
+    assert simulated("{}.to(tl.uint8)", torch.full([16], -3.0), torch.uint8, "*u8").eq(0).all()
+    assert simulated("tl.sqrt({})", torch.full([16], 1e-40)).eq(0).all()
+    assert simulated("tl.sqrt_rn({})", torch.full([16], 1e-40)).gt(0).all()
+    x = torch.linspace(70, 88, 16)
+    assert (simulated("tl.exp({})", x) / x.double().exp() - 1).abs().max() > 8 * torch.finfo(x.dtype).eps

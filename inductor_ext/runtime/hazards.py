@@ -1,0 +1,133 @@
+"""Faults of Hopper's asynchronous wgmma that show in a binary, and in no simulation of its text.
+
+A wgmma runs on after its instruction, until a wait retires its group. Until then it may still read its
+operands, so nothing may overwrite them. Neither Triton nor ptxas makes sure of that.
+"""
+
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from triton import knobs
+
+OVERWRITES_REGISTERS = "an instruction overwrites registers that a wgmma is still reading"
+REFILLS_A_STAGE = "a load overwrites a tile in shared memory that a wgmma is still reading"
+SERIALISED = "ptxas made each wgmma wait for the one before it"
+
+_FRAGMENT_REGISTERS = 4
+"""A wgmma reads A from an aligned run of this many. No wider write crosses the boundary of such a run."""
+_MOST_GROUPS = 8
+"""A wait leaves fewer groups than this running."""
+
+_LINE = re.compile(r"^(?P<label>\.\w+):|/\*[0-9a-f]{4,}\*/\s+(?P<instruction>.*?)\s*;", re.MULTILINE)
+_WGMMA = re.compile(r"GMMA\.\d+x(?P<columns>\d+)x\S+ R(?P<accumulator>\d+), (?:R(?P<a>\d+))?")
+_WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(?P<pending>\w+)")
+_DESTINATION = re.compile(r"(?:@\S+\s+)?\S+ (?:U?P\w, )*R(?P<register>\d+)")
+_TARGET = re.compile(r"`\((\.\w+)\)")
+_NEVER_FALLS_THROUGH = re.compile(r"EXIT|BRA `")
+
+
+def wgmma_fault(compiled: Any, cubin: str) -> str | None:
+    """What is wrong with a compiled kernel's wgmmas, if anything."""
+    ptx = compiled.asm["ptx"]
+    if "wgmma.mma_async" not in ptx:
+        return None
+    if _refills_a_stage(compiled):
+        return REFILLS_A_STAGE
+    command = [knobs.nvidia.nvdisasm.path, "--print-code", cubin]
+    return fault_in_sass(subprocess.run(command, capture_output=True, text=True, check=True).stdout, ptx)
+
+
+def fault_in_sass(sass: str, ptx: str) -> str | None:
+    overlaps = False
+    for instruction, running in _walk(sass):
+        if not running.fragments.isdisjoint(_written_fragments(instruction)):
+            return OVERWRITES_REGISTERS
+        overlaps |= bool(_WGMMA.search(instruction)) and running.any
+    return SERIALISED if _asks_for_overlap(ptx) and not overlaps else None
+
+
+class _Running(NamedTuple):
+    """The wgmmas in flight. Each is known by the fragment that it reads, or None if A is in shared memory."""
+
+    groups: tuple[frozenset[int | None], ...] = ()
+    uncommitted: frozenset[int | None] = frozenset()
+
+    @property
+    def fragments(self) -> frozenset[int | None]:
+        return self.uncommitted.union(*self.groups)
+
+    @property
+    def any(self) -> bool:
+        return bool(self.fragments)
+
+    def after(self, instruction: str) -> "_Running":
+        if wgmma := _WGMMA.search(instruction):
+            group = self.uncommitted | {int(wgmma["a"]) // _FRAGMENT_REGISTERS if wgmma["a"] else None}
+            if "gsb0" not in instruction:
+                return _Running(self.groups, group)
+            groups = (*self.groups, group)
+            if len(groups) > _MOST_GROUPS:  # The next wait retires the two oldest together.
+                groups = (groups[0] | groups[1], *groups[2:])
+            return _Running(groups)
+        if wait := _WAIT.search(instruction):
+            retired = max(len(self.groups) - int(wait["pending"], 16), 0)
+            return _Running(self.groups[retired:], self.uncommitted)
+        return self
+
+
+def _walk(sass: str) -> Iterator[tuple[str, _Running]]:
+    """Each instruction, once for each set of wgmmas that some path reaches it with."""
+    instructions: list[str] = []
+    labels: dict[str, int] = {}
+    for line in _LINE.finditer(sass):
+        if line["label"]:
+            labels[line["label"]] = len(instructions)
+        else:
+            instructions.append(line["instruction"])
+    seen, pending = set(), [(0, _Running())]
+    while pending:
+        position, running = state = pending.pop()
+        if state in seen or position == len(instructions):
+            continue
+        seen.add(state)
+        instruction = instructions[position]
+        yield instruction, running
+        successors = [labels[name] for name in _TARGET.findall(instruction) if "BRA" in instruction]
+        if not _NEVER_FALLS_THROUGH.match(instruction):
+            successors.append(position + 1)
+        pending += ((successor, running.after(instruction)) for successor in successors)
+
+
+def _written_fragments(instruction: str) -> Sequence[int]:
+    if wgmma := _WGMMA.search(instruction):
+        first, count = int(wgmma["accumulator"]), int(wgmma["columns"]) // 2
+        return range(first // _FRAGMENT_REGISTERS, (first + count) // _FRAGMENT_REGISTERS)
+    destination = _DESTINATION.match(instruction)
+    return [int(destination["register"]) // _FRAGMENT_REGISTERS] if destination else []
+
+
+def _asks_for_overlap(ptx: str) -> bool:
+    """Whether some wgmma follows another with no wait for all of them in between."""
+    stretches = ptx.split("wgmma.wait_group.sync.aligned 0")
+    return any(stretch.count("wgmma.mma_async") > 1 for stretch in stretches)
+
+
+def _refills_a_stage(compiled: Any) -> bool:
+    """Whether a wgmma in flight reads a ring of tiles that has a slot fewer than the loop has stages.
+
+    Triton saves that slot when a tile is also loaded into registers, as if the wgmma had finished.
+    """
+    text = compiled.asm["ttgir"] if "ttir" in compiled.asm else ""
+    if not re.search(r"warp_group_dot_wait.*pendings = [1-9]", text):
+        return False
+    views = dict(re.findall(r"(%\S+) = ttg.memdesc_(?:index|trans) (%[\w.]+)", text))
+    slots = dict(re.findall(r"(%\S+) = ttg.local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", text))
+
+    def ring(name: str) -> str:
+        return ring(views[name]) if name in views else name
+
+    multiplied = {ring(x) for pair in re.findall(r"warp_group_dot (%[\w.]+), (%[\w.]+),", text) for x in pair}
+    loaded = {ring(name) for name in re.findall(r"ttg.local_load (%[\w.]+)", text)}
+    return any(int(slots[name]) < compiled.metadata.num_stages for name in multiplied & loaded & slots.keys())

@@ -1,0 +1,57 @@
+"""Keep a kernel that writes in place right when its tensors share memory.
+
+A graph is traced for tensors that do not overlap, and nothing guards on that. In a later call the rows that
+one block writes may be those that another has yet to read.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from inductor_ext.regions.notation import evaluate
+from inductor_ext.regions.region import Region
+from inductor_ext.runtime.launch import Launch
+from schedules.units import ITEM_BYTES
+
+
+def flat_memory(tensor: Tensor) -> Tensor:
+    """Everything from a tensor's first element to its last, as one dimension."""
+    return tensor.detach().as_strided((_span(tensor.shape, tensor.stride()),), (1,))
+
+
+def kept_apart(launch: Launch, region: Region, sizes: Sequence[int]) -> Launch:
+    """A launch that first looks for overlaps, if the region writes in place."""
+    written = [position for position, tensor in enumerate(region.tensors) if tensor.in_place]
+    if not written:
+        return launch
+    values = region.bind(sizes)
+    span_bytes = [
+        ITEM_BYTES[tensor.dtype]
+        * _span(*([evaluate(size, values) for size in dims] for dims in (tensor.shape, tensor.strides)))
+        for tensor in region.tensors
+    ]
+    pairs = [(x, y) for y in written for x in (*range(len(region.inputs)), *written) if x < y]
+
+    def checked(tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
+        clashes = [(x, y) for x, y in pairs if -span_bytes[y] < addresses[y] - addresses[x] < span_bytes[x]]
+        if not clashes:
+            launch(tensors, addresses)
+            return
+        clashing = {position for pair in clashes for position in pair}
+        copies = [_copy(each) if position in clashing else each for position, each in enumerate(tensors)]
+        # Destinations that overlap each other are written by one launch each, while the rest go to copies.
+        for turn in sorted(clashing.intersection(written)):
+            given = [*copies[:turn], tensors[turn], *copies[turn + 1 :]]
+            launch(given, [tensor.data_ptr() for tensor in given])
+
+    return checked
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    return last + 1 if all(shape) else 0
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return torch.as_strided(flat_memory(tensor).clone(), tensor.shape, tensor.stride())
