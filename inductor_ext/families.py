@@ -32,8 +32,8 @@ class Family:
     shrink: Callable[[Any, Any, Target, fitting.Resource], Schedule | None]
     estimate: Callable[[Any, Any, Target], cost.Estimate]
     build: Callable[[Region, Any, bool], Program]
-    safer: Callable[[Any], Any] = lambda problem: problem
-    """The problem with whatever precaution is left to take against a fault in the binary."""
+    safer: Callable[[Any, Any, Target], tuple[Any, Schedule] | None] = lambda problem, schedule, target: None
+    """What to try after a fault in the binary: the problem as it is then to be priced, and its schedule."""
 
 
 def _streaming(us: float, target: Target) -> cost.Estimate:
@@ -47,7 +47,7 @@ FAMILIES = {
         fitting.shrink,
         lambda problem, schedule, target: cost.estimate(problem, schedule.tile, target),
         build_matmul,
-        lambda problem: replace(problem, awaited=True),
+        fitting.safer,
     ),
     "reduction": Family(
         describe_reduction,
@@ -69,7 +69,7 @@ _HOPPER = replace(
     candidates=hopper.candidates,
     shrink=hopper.shrink,
     build=build_hopper_matmul,
-    safer=lambda problem: problem,
+    safer=lambda problem, schedule, target: None,
 )
 _NESTED = replace(
     FAMILIES["reduction"],

@@ -106,11 +106,11 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
         if not (too_large or used.spill_bytes or used.fault):
             break
         log.debug("%s under %s: %s", spec.name, schedule, used)
-        if not (too_large or used.spill_bytes) and (safer := family.safer(problem)) != problem:
-            problem, ranked = safer, family.candidates(safer, target)
-            schedule = ranked[0]
+        if not (too_large or used.spill_bytes):
+            if not (safer := family.safer(problem, schedule, target)):
+                raise Unsupported(f"under every schedule, {used.fault}")
+            problem, schedule = safer
             continue
-        # Small tiles end in an instruction that is not asynchronous, and so has no faults.
         smaller = family.shrink(problem, schedule, target, "shared memory" if too_large else "registers")
         if smaller is None and too_large:
             raise BuildError(

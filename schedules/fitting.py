@@ -121,6 +121,15 @@ def shrink(
     return _complete(problem, smaller, target) if smaller else None
 
 
+def safer(problem: Matmul, schedule: MatmulSchedule, target: Target) -> tuple[Matmul, MatmulSchedule] | None:
+    """After a fault of wgmma in the binary: wait for each step, and failing that, use another instruction."""
+    problem = replace(problem, awaited=True)
+    if schedule.instruction == "wgmma" and not schedule.awaited:
+        return problem, replace(schedule, awaited=True)
+    others = (each for each in candidates(problem, target) if each.instruction != schedule.instruction)
+    return next(((problem, each) for each in others if schedule.awaited), None)
+
+
 def _shortage(problem: Matmul, schedule: MatmulSchedule, target: Target) -> tuple[Resource, int, int] | None:
     """The resource that runs out, with how much is needed and how much there is."""
     tile, slices, chip = schedule.tile, schedule.epilogue_slices, target.chip

@@ -23,7 +23,7 @@ _ADVANCE = (
 
 class GluonWriter(Writer):
     def __init__(self, program: Program, approximates: bool) -> None:
-        super().__init__(program.body, approximates)
+        super().__init__(program, approximates)
         self._program = program
         self._descriptors = {
             op.operands[0].type: next(x for x in op.operands if x.type.storage == "descriptor")

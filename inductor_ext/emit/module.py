@@ -11,10 +11,7 @@ from inductor_ext.regions.rewrites import may_approximate
 
 def emit(name: str, program: Program, region: Region, schedule: object) -> Source:
     """In Gluon if the program has a layout of its own, and otherwise in Triton."""
-    approximates = may_approximate(region)
-    writer = (
-        gluon.GluonWriter(program, approximates) if program.layout else Writer(program.body, approximates)
-    )
+    writer = (gluon.GluonWriter if program.layout else Writer)(program, may_approximate(region))
     arguments = program.body.arguments
     body = indented(writer.block(program.body))
     functions = [f"def {helper}{text}" for text, helper in writer.helpers.items()]

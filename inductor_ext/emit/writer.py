@@ -5,8 +5,9 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
+from inductor_ext.emit import assembly
 from inductor_ext.ir.printer import print_bounds, print_expression
-from inductor_ext.ir.program import Block, Op, Value
+from inductor_ext.ir.program import Block, Op, Program, Value
 from inductor_ext.regions.dtypes import is_float
 from inductor_ext.regions.ops import FUNCTIONS, OPS
 
@@ -25,8 +26,8 @@ def dtype_of(value: Value) -> str:
 class Writer:
     """Each opcode is spelled by the method of its name, which gives an expression or some whole lines."""
 
-    def __init__(self, body: Block, approximates: bool) -> None:
-        self._approximates = approximates
+    def __init__(self, program: Program, approximates: bool) -> None:
+        self._approximates, self._traps, body = approximates, program.uses_wgmma, program.body
         self._uses = collections.Counter(value for op in body.ops for value in op.uses)
         self._names: dict[Value, str] = {}
         self._literals: dict[Value, str] = {}
@@ -148,7 +149,10 @@ class Writer:
         return f"tl.sum({self.name(op.operands[0])}, {len(op.results[0].type.shape)})"
 
     def assertion(self, op: Op) -> str:
-        return f"tl.device_assert({self.name(op.operands[0])}, {op.attribute!r})"
+        holds = self.name(op.operands[0])
+        if self._traps:
+            return f"{_inline(assembly.TRAP_IF_ZERO, f'{holds}.to(tl.int32)', 'tl.int32')}  # {op.attribute}"
+        return f"tl.device_assert({holds}, {op.attribute!r})"
 
     def store(self, op: Op) -> str:
         return f"tl.store({', '.join(self.names_of(op))})"
@@ -234,9 +238,7 @@ class Writer:
         return f"tl.dot({', '.join(self.names_of(op))}{options.get(op.operands[0].type.dtype, '')})"
 
     def finished(self, op: Op) -> str:
-        """Triton waits for a wgmma whose result is used. ptxas drops this move, and keeps the wait."""
-        move = f'"mov.b32 $0, $1;", "=r,r", [{self.name(op.operands[0])}], {dtype_of(op.results[0])}'
-        return f"tl.inline_asm_elementwise({move}, is_pure=True, pack=1)"
+        return _inline(assembly.MOVE, self.name(op.operands[0]), dtype_of(op.results[0]))
 
     def offset(self, op: Op) -> str:
         names = self.names_of(op)
@@ -245,6 +247,11 @@ class Writer:
 
     def load(self, op: Op) -> str:
         return f"tl.load({', '.join(self.names_of(op))}{', other=0' * (len(op.operands) > 1)})"
+
+
+def _inline(code: assembly.Assembly, operand: str, dtype: str) -> str:
+    arguments = f'"{code.text}", "{code.constraints}", [{operand}], {dtype}'
+    return f"tl.inline_asm_elementwise({arguments}, is_pure={code.is_pure}, pack=1)"
 
 
 def _carried(loop: Op) -> Iterator[tuple[Value, Value, Value, Value]]:

@@ -77,6 +77,7 @@ class _HopperBuilder(Tiling):
             most_programs=self.schedule.programs,
             counts=(self.blocks, ceiling(self.extents[K], self.tile.block_k)),
             descriptors=tuple(self.descriptors.values()),
+            uses_wgmma=True,
         )
 
     def _each_tile(self, body: Callable[[Point, Ring], Ring]) -> None:

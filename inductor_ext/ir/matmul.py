@@ -38,7 +38,8 @@ class _MatmulBuilder(Tiling):
                 builder.when(taken, branch)
             else:
                 branch()
-        return Program(builder.finish(), self.blocks, self.tile.warps, self.tile.stages)
+        wgmma = self.schedule.instruction == "wgmma"
+        return Program(builder.finish(), self.blocks, self.tile.warps, self.tile.stages, uses_wgmma=wgmma)
 
     def _tile(self, corner: Point, column: Symbol) -> Sequence[Value]:
         region, at = self.frame.region, self.coordinates(corner, self.width, column)

@@ -157,6 +157,7 @@ class Program:
     """A persistent kernel starts no more programs than this, and they share the blocks out."""
     counts: tuple[Expr, ...] = ()
     descriptors: tuple[Descriptor, ...] = ()
+    uses_wgmma: bool = False
 
 
 def placeholder(position: int) -> Symbol:

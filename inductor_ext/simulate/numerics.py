@@ -10,6 +10,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
+from inductor_ext.emit import assembly
+from inductor_ext.errors import SimulationError
+
 _TORCH_NAMES = {"nearbyint": "round"}
 _TF32_BITS = np.uint32(0xFFFFE000)
 _LOG2_E = np.float32(np.log2(np.e))
@@ -72,8 +75,11 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
     def all_ones(type: Any) -> Any:
         return TensorHandle(~np.zeros(1, interpreter._get_np_dtype(type)), type.scalar)
 
-    def move(text: str, constraints: str, operands: list[Any], *_: Any) -> Any:
-        """The only inline assembly that we emit hands its operand back."""
+    def inline_assembly(text: str, constraints: str, operands: list[Any], *_: Any) -> Any:
+        if text not in (assembly.MOVE.text, assembly.TRAP_IF_ZERO.text):
+            raise SimulationError(f"the assembly {text!r} cannot be simulated")
+        if text == assembly.TRAP_IF_ZERO.text and not operands[0].data.all():
+            raise SimulationError("index out of bounds")
         return SimpleNamespace(get_result=operands.__getitem__)
 
     return {
@@ -81,7 +87,7 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
         "create_exp": exp,
         "create_sqrt": lambda x: TensorHandle(_approximate_sqrt(x.data), x.dtype.scalar),
         "get_all_ones_value": all_ones,
-        "create_inline_asm": move,
+        "create_inline_asm": inline_assembly,
         "cast_impl": cast,
         "create_fp_to_fp": cast,
         "binary_op": binary,

@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 import torch.nn.functional as F
 from triton.backends.nvidia import compiler as nvidia
 
@@ -14,7 +15,7 @@ from inductor_ext.runtime import hazards
 from inductor_ext.runtime.resources import read_resources
 from inductor_ext.runtime.toolchain import compile_source
 from schedules.target import target_named
-from tests.support.harness import BF16, OPTIONS, check, meta, randn, weight
+from tests.support.harness import BF16, DEVICE, OPTIONS, check, compiled, meta, randn, weight
 
 pytestmark = pytest.mark.core
 
@@ -111,3 +112,23 @@ def test_the_safe_form_gives_the_same_values():
     with mock.patch.dict(FAMILIES, matmul=awaited):
         [spec] = check(activated, randn(128, 256, dtype=BF16), weight(256, 128, BF16).t())
     assert "tanh" in spec.name
+
+
+def written_at(cache, at, x, w):
+    cache.index_copy_(0, at, (x @ w).tanh())
+
+
+@pytest.mark.parametrize("gluon", [False, True])
+def test_an_index_is_checked_without_the_call_that_would_serialise_wgmma(gluon):
+    args = meta(2048, 1024), meta(1024, dtype=torch.int64), meta(1024, 1024), meta(1024, 1024)
+    [kernel] = explain(written_at, args, options=OPTIONS | {"gluon": gluon}).kernels
+    assert "wgmma.mma_async" in kernel.assembly
+    assert "trap" in kernel.assembly
+    assert not kernel.schedule.awaited
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a trap on a GPU ends the process's use of it")
+def test_such_a_kernel_stops_at_an_index_past_the_end():
+    args = randn(70, 64), torch.arange(64) + 7, randn(64, 64), weight(64, 64)
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        compiled(written_at, gluon=True)(*args)
