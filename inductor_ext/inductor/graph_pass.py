@@ -3,12 +3,12 @@
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 import inductor_ext.inductor.lowering  # noqa: F401  (registers the lowering)
 from inductor_ext import pipeline
@@ -22,8 +22,7 @@ from inductor_ext.regions.claims import Declined, TargetOf, claim_regions
 from inductor_ext.regions.invariance import uncovered
 from inductor_ext.regions.nodes import source_line
 from inductor_ext.regions.products import allows_tf32
-from inductor_ext.regions.region import Region
-from inductor_ext.regions.workspace import Workspace
+from inductor_ext.regions.workspace import PRICED_AS, Lessons, Workspace
 from inductor_ext.runtime.devices import device_target
 from schedules.target import Target
 
@@ -35,13 +34,13 @@ def take_regions(
 ) -> list[Declined]:
     """Replace regions by launches and build their kernels.
 
-    If one does not build, or has a name that the user wants skipped, start over without it.
+    Start over if one does not build, is slower as built than as planned, or is named by `skip`.
     """
-    failed: dict[Region, str] = {}
-    skipped: set[int] = set()
+    lessons = Lessons()
+    failed = lessons.failed
     referee = None if options.batch_invariant else referee
     while True:
-        workspace = Workspace(graph, options, config.emulate_precision_casts, failed, skipped, referee)
+        workspace = Workspace(graph, options, config.emulate_precision_casts, lessons, referee)
         try:
             declined = claim_regions(workspace, target_of)
         except Exception as error:
@@ -49,7 +48,7 @@ def take_regions(
         nodes = graph.find_nodes(op="call_function", target=op.LAUNCH)
         launches = {op.loads(node.args[0]): node for node in nodes}
         if unwanted := [node for node in nodes if op.loads(node.args[0]).name in options.skip]:
-            skipped.update(*map(workspace.origins_of, unwanted))
+            lessons.skipped.update(*map(workspace.origins_of, unwanted))
         elif errors := pipeline.build_all(launches, compile_threads()):
             for spec, failure in errors.items():
                 if isinstance(failure, OSError):
@@ -60,8 +59,10 @@ def take_regions(
                 failed[spec.region] = f"{spec.name} failed to build: {type(failure).__name__}: {failure}"
                 message = f"{failed[spec.region]}\nIt comes from {source_line(launches[spec])}"
                 _report(options, message, failure, "it")
-        else:
+        elif not _learnt_of_a_slowdown(launches, lessons):
             break
+        workspace.surgeon.undo()
+    if not nodes:
         workspace.surgeon.undo()
     for node in nodes if referee else ():
         node.update_arg(0, op.dumps(referee.fastest(op.loads(node.args[0]))[0]))  # type: ignore[union-attr]
@@ -69,6 +70,15 @@ def take_regions(
         message = f"batch_invariant does not cover {', '.join(left)}: their bits may depend on the batch"
         warnings.warn(message, InvarianceWarning, stacklevel=2)
     return declined
+
+
+def _learnt_of_a_slowdown(launches: Mapping[op.Spec, Node], lessons: Lessons) -> bool:
+    known = len(lessons.slowdowns)
+    for spec, node in launches.items():
+        slowdown = pipeline.build(spec, pipeline.traced_variant(spec), spec.hints).slowdown
+        if slowdown > 1 and spec.region.kind == "matmul" and not spec.options.batch_invariant:
+            lessons.slowdowns.setdefault(node.meta[PRICED_AS], slowdown)
+    return len(lessons.slowdowns) > known
 
 
 def _give_up(workspace: Workspace, what: str, error: Exception) -> list[Declined]:

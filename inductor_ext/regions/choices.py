@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -14,7 +14,7 @@ from inductor_ext.regions.index import Index
 from inductor_ext.regions.matmul import MatmulSite, library_problem
 from inductor_ext.regions.operands import partners_of
 from inductor_ext.regions.problems import describe_matmul
-from inductor_ext.regions.region import Load, M
+from inductor_ext.regions.region import Load, M, Region
 from inductor_ext.regions.splitting import can_split_k
 from inductor_ext.regions.translator import Candidate
 from inductor_ext.regions.workspace import MANY_ROWS, MOST_LOSS_AT_MANY_ROWS, as_traced
@@ -45,8 +45,11 @@ class Choice:
 
 
 class Chooser:
-    def __init__(self, fusion: Fusion, target: Target) -> None:
-        self._fusion, self._target = fusion, target
+    def __init__(self, fusion: Fusion, target: Target, slowdowns: Mapping[Region, float]) -> None:
+        self._fusion, self._target, self._slowdowns = fusion, target, slowdowns
+
+    def _as_built(self, plan: Plan, candidate: Candidate) -> Plan:
+        return replace(plan, predicted_us=plan.predicted_us * self._slowdowns.get(candidate.region, 1))
 
     def best(self, anchor: Node, beside: Collection[Node] = ()) -> Choice:
         """The region around one matmul that saves most. Raises `Unsupported` if there is none."""
@@ -93,6 +96,7 @@ class Chooser:
         )
         may_copy = loads and len(site.anchors) == 1 and not alone
         plan = plan_ours(problem, self._target, may_copy, can_split_k(region) and not alone)
+        plan = self._as_built(plan, candidate)
         unfused = site.unfused(problem, candidate.inputs, prologue)
         return Choice(
             (site,), candidate, strides, problem, plan, unfused, self._inductors_us(site.anchors, unfused)
@@ -116,7 +120,7 @@ class Chooser:
             candidate,
             {},
             problem,
-            plan_ours(problem, self._target),
+            self._as_built(plan_ours(problem, self._target), candidate),
             Unfused(launches, moved_bytes),
             sum(choice.inductors_us for choice in choices),
         )

@@ -24,7 +24,7 @@ from inductor_ext.regions.index import (
     product,
     symbol,
 )
-from inductor_ext.regions.nodes import fake, op_name, tensor_inputs
+from inductor_ext.regions.nodes import element_count, fake, op_name, tensor_inputs
 from inductor_ext.regions.reductions import is_reduction, operand_of, reduced_dims
 from inductor_ext.regions.region import BATCH, M, N
 from inductor_ext.regions.scatter import scatter_of
@@ -85,17 +85,20 @@ class Epilogue:
             node = heapq.heappop(pending)
             room = has_room(self.members) or node.target is operator.getitem
             placement = self._place(node) if room and fusion.together(first, node) else None
-            sides = (source for source in tensor_inputs(node) if source not in self.members)
-            before = self.before
-            if placement and (
-                not before or all(fusion.available(first, x, before, self.members) for x in sides)
-            ):
+            if placement and self._can_read_sides(node):
                 self.members[node] = placement
                 for user in node.users.keys() - seen:
                     seen.add(user)
                     heapq.heappush(pending, user)
-            elif before is None:
+            elif self.before is None:
                 self.before = node
+
+    def _can_read_sides(self, node: Node) -> bool:
+        first, fusion, before = self._anchors[0], self._fusion, self.before
+        sides = [source for source in tensor_inputs(node) if source not in self.members]
+        if node not in self._anchors and any(fusion.splits_a_kernel(x, element_count(first)) for x in sides):
+            return False
+        return not before or all(fusion.available(first, side, before, self.members) for side in sides)
 
     def _place(self, node: Node) -> Placement | None:
         sources = self._sources(node)

@@ -92,14 +92,16 @@ class Folding:
 
     def _us(self, fold: _Fold | None, rows: int | None = None) -> float:
         total = 0.0
-        for region, sizes in map(as_traced, self._launches(fold)):
+        for candidate in self._launches(fold):
+            region, sizes = as_traced(candidate)
             if region.kind == "reduction":
                 norm = describe_reduction(region, sizes)
                 total += reduction.predict_us(replace(norm, rows=rows or norm.rows), None, self._target)
                 continue
             problem = describe_matmul(region, sizes)
             try:
-                total += plan_ours(replace(problem, m=rows or problem.m), self._target).predicted_us
+                planned_us = plan_ours(replace(problem, m=rows or problem.m), self._target).predicted_us
+                total += planned_us * self._workspace.lessons.slowdowns.get(candidate.region, 1)
             except NothingFits:
                 return float("inf")
         return total

@@ -12,6 +12,7 @@ from inductor_ext.regions.nodes import (
     COLLECTIVES,
     LOOKUPS,
     arguments,
+    element_count,
     fake,
     is_tensor,
     op_name,
@@ -51,9 +52,9 @@ def has_room(nodes: Iterable[Node], most: int = MOST_NODES) -> bool:
 class Fusion:
     """Facts about one graph, each worked out once."""
 
-    def __init__(self, graph: Graph, rounds_every_op: bool, apart: Collection[Node] = ()) -> None:
-        """The nodes that are set `apart` fuse with nothing."""
-        self.rounds_every_op = rounds_every_op
+    def __init__(self, graph: Graph, rounds_every_op: bool, apart: Collection[Node], frugal: bool) -> None:
+        """Nodes that are set `apart` fuse with nothing. If `frugal`, no fusion may split Inductor's."""
+        self.rounds_every_op, self._frugal = rounds_every_op, frugal
         self._computable: dict[Node, bool] = {}
         self._epochs: dict[Node, int] = {}
         epoch = 0
@@ -92,6 +93,22 @@ class Fusion:
             pending += fresh
             seen |= fresh
         return True
+
+    def splits_a_kernel(self, side: Node, elements: int) -> bool:
+        """Whether reading a side input would make Inductor store so many elements that it would have fused.
+
+        y = mm(x, w); y * (rand() > p)  ->  the random numbers would have to lie in memory
+        """
+        pending, seen = [side], {side}
+        while self._frugal and pending and len(seen) <= MOST_NODES:
+            node = pending.pop()
+            if self.computable(node):
+                fresh = {x for x in tensor_inputs(node) if element_count(x) >= elements} - seen
+                pending += fresh
+                seen |= fresh
+            elif element_count(node) >= elements and forced_into_memory([node]):
+                return True
+        return False
 
     def producers(
         self,

@@ -10,6 +10,12 @@ from inductor_ext.regions.surgery import Surgeon
 aten = torch.ops.aten
 
 
+def can_pad(anchor: Node) -> bool:
+    """A factor of zero drops its term's NaNs, which a multiplication after the product would not."""
+    named = arguments(anchor)
+    return named.get("alpha") != 0 and not any(isinstance(named.get(x), Node) for x in ("alpha", "beta"))
+
+
 def use_padded_operands(
     surgeon: Surgeon, anchor: Node, operands: list[Node], grown: tuple[bool, bool]
 ) -> None:

@@ -139,35 +139,37 @@ class MatmulSite:
         return Space(self._space.extents | {N: min(common, key=self._sizes.hint)})
 
     def unfused(self, problem: Matmul, inputs: Iterable[Node], prologue: Collection[Node]) -> Unfused:
-        """What the work around the products would cost in Inductor's hands. A bias vector is free.
-
-        Inductor makes one pointwise kernel for each size of output.
-        """
+        """What the work around the products would cost in Inductor's hands, less what we add to its work."""
         operands = {self._operand(operand).base for operand in self.operands}
         launches: float = len(operands & set(prologue))
         moved: float = sum(2 * size_bytes(node) for node in operands & set(prologue))
         for node in self.outputs:
             if any(concatenates(user) for user in node.users if user not in self.members):
                 launches, moved = launches - 1, moved - 2 * size_bytes(node)
-        computed = [node for node in self.outputs if node not in self.anchors]
-        addends = (x.args[0] for x in self.anchors if "add" in op_name(x))
-        if not computed and not any(fake(addend).ndim > 1 for addend in addends):  # type: ignore[arg-type]
-            return Unfused(launches, moved)
-        moved += (problem.fused.read_bytes + problem.fused.write_bytes) * problem.product_elements
-        moved += sum(map(size_bytes, self.anchors))
-        readers = [user for node in self.members for user in node.users if user not in self.members]
-        launches += bool(self.epilogue.groups.keys() & self.members)
-        in_passing = computed and all(map(inductor_would_inline, readers))
-        if in_passing and "index_put" not in map(op_name, computed) and not self._feeds_a_norm_of_ours():
-            moved = max(moved - 2 * sum(map(size_bytes, self.outputs)), 0)
-        else:
-            launches += max(len({size_bytes(x) // fake(x).element_size() for x in computed}), 1)
-        # We have to load what Inductor would compute inside its kernel, such as dropout's random numbers.
+        # We have to load what Inductor would compute inside its kernel, such as a table of cosines.
         forced = forced_into_memory(inputs)
         moved -= sum(2 * size_bytes(node) / _readers(node) for node in forced)
         # It stores those of one shape, such as a cosine and a sine, in one launch.
         launches -= sum({tuple(map(hint, fake(node).shape)): 1 / _readers(node) for node in forced}.values())
-        return Unfused(launches, moved)
+
+        computed = [node for node in self.outputs if node not in self.anchors]
+        addends = (x.args[0] for x in self.anchors if "add" in op_name(x))
+        if not computed and not any(fake(addend).ndim > 1 for addend in addends):  # type: ignore[arg-type]
+            return Unfused(launches, moved)
+        epilogue_bytes = (problem.fused.read_bytes + problem.fused.write_bytes) * problem.product_elements
+        epilogue_bytes += sum(map(size_bytes, self.anchors))
+        readers = [user for node in self.members for user in node.users if user not in self.members]
+        launches += bool(self.epilogue.groups.keys() & self.members)
+        if (
+            computed
+            and all(map(inductor_would_inline, readers))
+            and "index_put" not in map(op_name, computed)
+        ):
+            epilogue_bytes = max(epilogue_bytes - 2 * sum(map(size_bytes, self.outputs)), 0)
+            launches += self._feeds_a_norm_of_ours()
+        else:
+            launches += max(len({size_bytes(x) // fake(x).element_size() for x in computed}), 1)
+        return Unfused(launches, moved + epilogue_bytes)
 
     def _feeds_a_norm_of_ours(self) -> bool:
         """Whether Inductor would put the epilogue in a norm that our next matmul can absorb."""

@@ -2,20 +2,20 @@
 
 import contextlib
 import itertools
-from dataclasses import replace
 
 from torch.fx import Node
 
 from inductor_ext.errors import Slower, Unsupported
 from inductor_ext.regions.choices import Choice, Chooser
 from inductor_ext.regions.copies import padded_copy
-from inductor_ext.regions.library import use_padded_operands
+from inductor_ext.regions.library import can_pad, use_padded_operands
 from inductor_ext.regions.matmul import library_problem
 from inductor_ext.regions.operands import operands_of, siblings_of
 from inductor_ext.regions.reductions import is_reduction
 from inductor_ext.regions.region import K, Region
 from inductor_ext.regions.splitting import piece_length, split_k
-from inductor_ext.regions.workspace import Workspace
+from inductor_ext.regions.translator import Candidate
+from inductor_ext.regions.workspace import PRICED_AS, Workspace
 from schedules.matmul import Matmul, NothingFits
 from schedules.planning import PIECE_GRANULE, plan_library
 from schedules.target import Target
@@ -30,7 +30,7 @@ class MatmulClaims:
 
     def claim(self, anchor: Node, target: Target) -> None:
         """Raises `Unsupported` to decline."""
-        chooser = Chooser(self._fusion, target)
+        chooser = Chooser(self._fusion, target, self._workspace.lessons.slowdowns)
         if self._workspace.options.batch_invariant:
             self._take(chooser.plainest(anchor), target)
             return
@@ -78,7 +78,7 @@ class MatmulClaims:
         if wins:
             return
         reason = f"{how} {ours_us:.1f} us, against {inductors_us:.1f} us with the library"
-        if any(library.copies):
+        if any(library.copies) and can_pad(anchor):
             pad_m, pad_n, pad_k = library.padded
             unpadded, operands = operands_of(anchor), operands_of(anchor)
             for side in itertools.compress((0, 1), library.copies):
@@ -103,20 +103,25 @@ class MatmulClaims:
             if any(plan.copies):
                 candidate = site.candidate(operands, choice.strides, ())
             if plan.splits > 1:
-                results = self._launch_split(replace(choice, candidate=candidate), target)
+                results = self._launch_split(candidate, choice, target)
             else:
-                results = self._workspace.launch(site.anchor, candidate, target, choice.inductors_us)
+                results = self._launch(candidate, choice, target)
             self._surgeon.replace([node for each in choice.sites for node in each.outputs], results)
         finally:
             self._surgeon.erase_unused(operands)
         for node in choice.strides.keys() & candidate.inputs:
             self._surgeon.restride(node, candidate)
 
-    def _launch_split(self, choice: Choice, target: Target) -> list[Node]:
-        anchor, candidate = choice.anchors[-1], choice.candidate
+    def _launch(self, candidate: Candidate, choice: Choice, target: Target) -> list[Node]:
+        results = self._workspace.launch(choice.anchors[-1], candidate, target, choice.inductors_us)
+        results[0].all_input_nodes[0].meta[PRICED_AS] = choice.candidate.region
+        return results
+
+    def _launch_split(self, candidate: Candidate, choice: Choice, target: Target) -> list[Node]:
+        anchor = choice.anchors[-1]
         pieces = piece_length(candidate.region.space.extents[K], choice.plan.splits, PIECE_GRANULE)
         first, second = split_k(candidate.region, *pieces)
-        partials = self._workspace.launch(anchor, candidate.with_region(first), target, choice.inductors_us)
+        partials = self._launch(candidate.with_region(first), choice, target)
         try:
             return self._workspace.launch(anchor, candidate.with_region(second, *partials), target)
         except Unsupported:

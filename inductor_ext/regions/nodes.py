@@ -55,8 +55,12 @@ def hint(size: int | torch.SymInt) -> int:
     return 1024 if traced is None else int(traced)
 
 
+def element_count(node: Node) -> int:
+    return math.prod(map(hint, fake(node).shape)) if is_tensor(node) else 0
+
+
 def size_bytes(node: Node) -> int:
-    return math.prod(map(hint, fake(node).shape)) * fake(node).element_size()
+    return element_count(node) * fake(node).element_size()
 
 
 def source_line(node: Node) -> str:

@@ -1,13 +1,12 @@
 """Where a matmul's operands come from: which are shared, and which are better computed than loaded."""
 
-import math
 from collections.abc import Collection
 from typing import cast
 
 from torch.fx import Node
 
-from inductor_ext.regions.fusion import Fusion, is_elementwise
-from inductor_ext.regions.nodes import fake, hint, is_tensor, op_name, tensor_inputs
+from inductor_ext.regions.fusion import Fusion, forced_into_memory, is_elementwise
+from inductor_ext.regions.nodes import element_count, is_tensor, op_name, tensor_inputs
 from inductor_ext.regions.reductions import is_reduction
 
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_int_mm")
@@ -62,12 +61,13 @@ def partners_of(anchor: Node, members: Collection[Node], fusion: Fusion) -> list
 def prologue_of(anchor: Node, base: Node, readers: Collection[Node], fusion: Fusion) -> set[Node]:
     """The pointwise ops that turn one tensor into an operand, if only `readers` need them.
 
-    Those that a matmul's or a reduction's kernel could do in passing are left to it.
+    Those that a matmul's or a reduction's kernel could do in passing are left to it. So is a chain that
+    starts with an op that we lack, whose result Inductor would otherwise never store.
     """
     absorbed: set[Node] = set()
     node = base
     while len(absorbed) < _MOST_PROLOGUE_NODES and fusion.computable(node) and is_elementwise(node):
-        large = [source for source in tensor_inputs(node) if _elements(source) == _elements(node)]
+        large = [source for source in tensor_inputs(node) if element_count(source) == element_count(node)]
         private = all(user in absorbed or user in readers for user in node.users)
         if len(large) != 1 or not private or not fusion.together(anchor, node):
             return set()
@@ -75,8 +75,4 @@ def prologue_of(anchor: Node, base: Node, readers: Collection[Node], fusion: Fus
         node = large[0]
     source = node.all_input_nodes[0] if op_name(node) == "" and node.all_input_nodes else node
     has_a_kernel = fusion.computable(node) or op_name(source) in MATMULS or is_reduction(source)
-    return set() if has_a_kernel else absorbed
-
-
-def _elements(node: Node) -> int:
-    return math.prod(map(hint, fake(node).shape)) if is_tensor(node) else 0
+    return set() if has_a_kernel or forced_into_memory([node]) else absorbed

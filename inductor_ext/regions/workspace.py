@@ -1,8 +1,8 @@
 """One attempt at claiming a graph: what every kind of claim shares."""
 
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch.fx import Graph, Node
@@ -22,7 +22,7 @@ from inductor_ext.regions.translator import Candidate
 from schedules.planning import Unfused
 from schedules.target import Target
 
-INDUCTORS_US = "inductor_ext_inductors_us"
+INDUCTORS_US, PRICED_AS = "inductor_ext_inductors_us", "inductor_ext_priced_as"
 
 MANY_ROWS, MOST_LOSS_AT_MANY_ROWS = 4096, 1.1
 """A graph with a dynamic number of rows is planned for those it was traced with, and checked at this many."""
@@ -36,23 +36,33 @@ class Referee(Protocol):
     def inductors_us(self, anchors: Sequence[Node], unfused: Unfused) -> float: ...
 
 
+@dataclass
+class Lessons:
+    """What building the kernels of earlier attempts has shown."""
+
+    failed: dict[Region, str] = field(default_factory=dict)
+    """The regions that did not build, and why."""
+    slowdowns: dict[Region, float] = field(default_factory=dict)
+    """For those whose planned schedule did not fit: the built one's predicted time, over the planned."""
+    skipped: set[int] = field(default_factory=set)
+    """The positions of the nodes that the option `skip` names."""
+
+
 class Workspace:
     def __init__(
         self,
         graph: Graph,
         options: Options,
         rounds_every_op: bool,
-        failed: Mapping[Region, str],
-        skipped: Collection[int],
+        lessons: Lessons,
         referee: Referee | None,
     ) -> None:
-        """From earlier attempts: the regions that `failed` to build, and the positions of `skipped` nodes."""
-        self.graph, self.options, self._failed = graph, options, failed
+        self.graph, self.options, self.lessons = graph, options, lessons
         self.referee = referee
         self.only_if_faster = not options.claims_all
-        self.skipped = {node for position, node in enumerate(graph.nodes) if position in skipped}
+        self.skipped = {node for position, node in enumerate(graph.nodes) if position in lessons.skipped}
         self._origins = {node: {position} for position, node in enumerate(graph.nodes)}
-        self.fusion = Fusion(graph, rounds_every_op, self.skipped)
+        self.fusion = Fusion(graph, rounds_every_op, self.skipped, self.only_if_faster)
         self.surgeon = Surgeon(graph, self._is_pure)
         self._launched: dict[Node, Candidate] = {}
 
@@ -65,8 +75,8 @@ class Workspace:
         )
 
     def spec(self, candidate: Candidate, target: Target) -> Spec:
-        if candidate.region in self._failed:
-            raise Unsupported(self._failed[candidate.region])
+        if candidate.region in self.lessons.failed:
+            raise Unsupported(self.lessons.failed[candidate.region])
         if not candidate.inputs:
             raise Unsupported("it reads no tensor")
         return Spec(candidate.region, target.chip, candidate.hints, self.options)
@@ -79,7 +89,7 @@ class Workspace:
             candidate = for_any_row_count(candidate)
         outputs = self.surgeon.launch(anchor, candidate, self.spec(candidate, target))
         [node] = outputs[0].all_input_nodes
-        node.meta[INDUCTORS_US] = inductors_us
+        node.meta[INDUCTORS_US], node.meta[PRICED_AS] = inductors_us, candidate.region
         self.fusion.adopt(node, anchor)
         self.join(node, [anchor])
         self._launched[node] = candidate

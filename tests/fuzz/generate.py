@@ -74,6 +74,8 @@ class _Writer:
         self.rng, self.pick = rng, rng.choice
         self.dynamic, self.gradients = self.chance(0.25), self.chance(0.2)
         self.n = self.pick(_VARYING)
+        self.sizes = [self.n, self.n + self.pick((1, 2, 8, 24))] if self.dynamic else [self.n]
+        self.overlap = None
         self.scope = {"n": self.n}
         exec(_HEADER, self.scope)
         self.inputs, self.lines, self.values = [], [], []
@@ -88,11 +90,11 @@ class _Writer:
         _require(x.shape)
         return self.rng.randrange(len(x.shape))
 
-    def input(self, shape, dtype, **settings):
-        if len(shape) > 1 and self.chance(0.35):
+    def input(self, shape, dtype, plain=False, **settings):
+        if not plain and len(shape) > 1 and self.chance(0.35):
             settings["order"] = self.rng.sample(range(len(shape)), len(shape))
         for name, choices in (("pad", (1, 3, 8)), ("step", (2, 3)), ("offset", (1, 3, 8))):
-            if shape and self.chance(0.1):
+            if not plain and shape and self.chance(0.1):
                 settings[name] = self.pick(choices)
         extents = ", ".join("n" if extent == self.n else str(extent) for extent in shape)
         named = "".join(f", {key}={value}" for key, value in settings.items())
@@ -185,7 +187,9 @@ class _Writer:
         _require(x.dtype in _FLOATS)
         dim, last = self.dim(x), x.shape[-1:]
         _require(x.shape[dim] > 2 and last[0] > 2)
-        match self.pick(("softmax", "log_softmax", "layer", "rms", "centred", "masked", "loss")):
+        match self.pick(("softmax", "log_softmax", "layer", "rms", "centred", "masked", "blind", "loss")):
+            case "blind":
+                self.blind_rows(x)
             case "layer":
                 w, b = self.input(last, x.dtype), self.input(last, x.dtype)
                 self.let(f"F.layer_norm({x}, {x}.shape[-1:], {w}, {b}, eps=0.01)")
@@ -203,6 +207,55 @@ class _Writer:
             case op:
                 self.let(f"({x} * {self.pick((1, 0.5, -2))}).{op}({dim})")
 
+    def blind_rows(self, x):
+        """Some rows are masked from end to end."""
+        hidden = (
+            f"{self.input((*x.shape[:-1], 1), torch.bool)} | ({self.input(x.shape[-1:], torch.int8)} > 2)"
+        )
+        masked = f"{x}.masked_fill({hidden}, -torch.inf)"
+        shift = self.pick((".clamp(min=-1e4)", ".nan_to_num(neginf=0.0)", ".clamp(-2, 2)"))
+        forms = (
+            f"({masked} - {masked}.amax(-1, keepdim=True){shift}).exp().sum(-1)",
+            f"{masked}.softmax(-1).nan_to_num(0.0)",
+            f"{masked}.logsumexp(-1).clamp(min=-50)",
+            f"{masked}.softmax(-1).isnan().sum(-1)",
+        )
+        self.let(self.pick(forms))
+
+    def size_as_scalar(self, x):
+        """A number that is zero for one of the sizes that the program is called with."""
+        _require(x.dtype in _FLOATS and self.n in x.shape)
+        scalar = f"({x}.shape[{x.shape.index(self.n)}] - {self.pick(self.sizes)})"
+        if len(x.shape) == 2 and self.chance(0.5):
+            w, addend = self.weight(x, x.shape[-1], 8), self.input((8,), x.dtype)
+            poisoned = f"{addend} / ({addend} * 0 + {scalar} ** 2)"
+            self.let(f"torch.addmm({poisoned}, {x}, {w}, beta={scalar}).nan_to_num(77.0)")
+        else:
+            forms = ("{0} * {1}", "{0} + {1}", "{0}.clamp(max={1})", "torch.add({0}, {0}.flip(0), alpha={1})")
+            self.let(self.pick(forms).format(x, scalar))
+
+    def picked_rows(self, x):
+        """A size that depends on data, and is often zero."""
+        _require(not self.gradients and x.dtype in _FLOATS and len(x.shape) == 2)
+        rows = f"{x}[{self.input(x.shape[:1], torch.int8)} > {self.pick((0, 3, 4, 4))}]"
+        forms = (
+            "{0}.t().reshape(-1).abs().sum()",
+            "{0}.sum(0)",
+            "{0}.t() @ {0} * 0.125",
+            "{0}.softmax(-1).sum()",
+        )
+        self.let(self.pick(forms).format(rows))
+
+    def write_rows(self, x):
+        """A product's rows go into a cache. In the last call its operand is a view of that cache."""
+        _require(not (self.gradients or self.overlap) and x.dtype in _FLOATS and len(x.shape) == 2)
+        rows, width = self.pick((1, 2, 4, 17)), self.pick((16, 40, 96))
+        cache, operand = (self.input((count, width), x.dtype, plain=True) for count in (rows + 4, rows))
+        positions = f"torch.arange({rows}) + {self.pick((0, 1, 3))}"
+        product = f"({operand} @ {self.weight(operand, width, width)}).tanh()"
+        self.let(f"{cache}.index_copy_(0, {positions}, {product}).sum()")
+        self.overlap = int(operand.name[1:]), int(cache.name[1:])
+
     def pointwise(self, x):
         if self.chance(0.45):
             _require(x.dtype in _FLOATS)
@@ -210,7 +263,7 @@ class _Writer:
         elif self.chance(0.2):
             self.let(f"torch.where({self.input(x.shape[-1:], torch.bool)}, {x}, {self.partner(x)})")
         elif x.dtype not in _FLOATS and x.exact:
-            forms = ("{} // 3", "{} % 3", "{} * 37", "{} ^ 5", "{} * 3 >> 1", "{} - 1", "{} > 0")
+            forms = ("{} // 3", "{} % 3", "{} * 37", "{} ^ 5", "{} * 3 >> 1", "{} - 1", "{} > 0", "~{}")
             self.let(self.pick(forms).format(x), exact=True)
         else:
             self.let(self.pick(_BINARY).format(x, self.partner(x)))
@@ -242,7 +295,7 @@ class _Writer:
 
     def cast(self, x):
         to_integer = x.exact and self.chance(0.4)
-        dtype = self.pick((torch.int8, torch.int32, torch.bool) if to_integer else list(_FLOATS))
+        dtype = self.pick((torch.int8, torch.uint8, torch.int32, torch.bool) if to_integer else list(_FLOATS))
         self.let(f"{x}.to({_spell(dtype)})", to_integer)
 
     def mutation(self, x):
@@ -278,14 +331,16 @@ class _Writer:
         self.values.append(self.input(shape, dtype))
         anchors = (self.matmul, self.matmul, self.siblings, self.reduction, self.reduction, self.norm)
         around = (*[self.pointwise] * 4, *[self.view] * 4, self.cast, self.lookup, self.mutation)
+        rare = (self.picked_rows, self.write_rows, self.size_as_scalar, self.size_as_scalar)
         for _ in range(self.pick((1, 1, 2) if self.gradients else (1, 2, 2, 3))):
-            for write in (*self.some(around), self.pick(anchors), *self.some(around)):
+            for write in (*self.some(around), self.pick(anchors), *self.some(around), *self.seldom(rare)):
                 self.step(write)
         outputs = [each.name for each in self.values if not each.used or self.chance(0.1)]
         arguments = ", ".join(f"x{position}" for position in range(len(self.inputs)))
-        sizes = [self.n, self.n + self.pick((1, 2, 8, 24))] if self.dynamic else [self.n]
+        sizes = self.sizes + [0] * (self.dynamic and self.chance(0.2))
         lines = [
             _HEADER + f"SIZES, DYNAMIC, GRADIENTS = {sizes}, {self.dynamic}, {self.gradients}",
+            f"OVERLAP = {self.overlap}",
             f"CLAIM = {self.pick(('all', 'all', 'faster'))!r}\n\n",
             "def inputs(n):\n    return [",
             *(f"        {text},  # x{position}" for position, text in enumerate(self.inputs)),
@@ -294,6 +349,9 @@ class _Writer:
             f"    return [{', '.join(outputs)}]\n",
         ]
         return "\n".join(lines)
+
+    def seldom(self, steps):
+        return [self.pick(steps)] * self.chance(0.25)
 
     def some(self, steps):
         return [self.pick(steps) for _ in range(self.pick((0, 1, 1, 2, 3)))]

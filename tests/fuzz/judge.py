@@ -57,20 +57,22 @@ def _outcome(source, backend, options):
     compiled = torch.compile(scope["program"], backend=backend, options=options, dynamic=scope["DYNAMIC"])
     eps = max(torch.finfo(dtype).eps for dtype in _precisions(source))
     fault = None
-    with stand_in.recording() as recorded, warnings.catch_warnings():
+    calls = [(n, False) for n in scope["SIZES"]] + [(scope["SIZES"][0], True)] * bool(scope["OVERLAP"])
+    capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    with stand_in.recording() as recorded, warnings.catch_warnings(), capturing:
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", BuildWarning)
-        for n in scope["SIZES"]:
+        for call in calls:
             try:
-                eager, exact = _call(scope["program"], scope, n), _call(wide["program"], wide, n)
+                eager, exact = _call(scope["program"], scope, *call), _call(wide["program"], wide, *call)
             except (RuntimeError, IndexError, ValueError):
                 continue  # The program was written for its first size, and need not hold for another.
             try:
-                fault = first_fault(_call(compiled, scope, n), eager, exact, eps)
+                fault = first_fault(_call(compiled, scope, *call), eager, exact, eps)
             except Exception as error:
                 fault = "".join(traceback.format_exception_only(error)).strip()[:600]
             if fault:
-                fault = f"n={n}: {fault}"
+                fault = f"n={call[0]}{', overlapping' * call[1]}: {fault}"
                 break
     return Outcome(fault, sum(each.kind == "ours" for each in recorded.launches), len(recorded.launches))
 
@@ -86,10 +88,13 @@ def _precisions(source):
     return [torch.float32, *(dtype for name, dtype in _FLOATS.items() if name in body)]
 
 
-def _call(program, scope, n):
+def _call(program, scope, n, overlapping):
     """Everything that a call shows: its outputs, its inputs afterwards, and their gradients."""
     torch.manual_seed(0)
     inputs = scope["inputs"](n)
+    if overlapping:
+        view, base = scope["OVERLAP"]
+        inputs[view] = inputs[base][: len(inputs[view])]
     leaves = {f"x{i}": x.requires_grad_() for i, x in enumerate(inputs) if _learns(x, scope)}
     outputs = program(*inputs)
     seen = {f"output {i}": each for i, each in enumerate(outputs)}
