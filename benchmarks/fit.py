@@ -4,22 +4,25 @@ import argparse
 import collections
 import statistics
 import sys
-import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import records, regression
-from benchmarks.timings import Timing, held_out, read
+from benchmarks.regression import with_constants
+from benchmarks.rewriting import rewrite
+from benchmarks.timings import LARGE_WEIGHT_BYTES, Timing, held_out, read
 from schedules.cost import predict_us
 from schedules.matmul import Matmul
 from schedules.target import Target, target_named
+from schedules.target_files import write_digests
 
 TARGETS = records.ROOT / "schedules" / "targets"
-_FITTED = "\n[fitted]\n"
 _COLUMNS = "problems", "best tile", "10th percentile", "with library", "tile error", "library error"
+_LIBRARY_COLUMNS = "timings", "median error", "90th percentile", "bias"
+
+Row = tuple[str, ...]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,30 +55,15 @@ def _refit(timings: list[Timing], target: Target, write: bool) -> None:
     name = target.chip.name
     constants = regression.fit([each for each in timings if not held_out(each.problem)], target)
     unseen = [each for each in timings if held_out(each.problem)]
-    print(f"\n{name}, on the held-out shapes\n{scores(unseen, _with(constants, target))}", flush=True)
+    print(
+        f"\n{name}, on the held-out shapes\n{scores(unseen, with_constants(target, constants))}", flush=True
+    )
     if write:
         constants = regression.fit(timings, target)
-        print(
-            f"\n{name}, fitted to all shapes and scored on them\n{scores(timings, _with(constants, target))}"
-        )
+        table = scores(timings, with_constants(target, constants))
+        print(f"\n{name}, fitted to all shapes and scored on them\n{table}", flush=True)
         rewrite(TARGETS / f"{name}.toml", constants, sorted({each.source for each in timings}))
-
-
-def _with(constants: dict[str, float], target: Target) -> Target:
-    return replace(target, rates=replace(target.rates, **constants))
-
-
-def rewrite(file: Path, constants: dict[str, float], sources: Sequence[str]) -> None:
-    """Replace the file's last table. Constants that these timings say nothing of keep their lines."""
-    stated, _, old = file.read_text(encoding="utf-8").partition(_FITTED)
-    credit = f"Written by `python -m benchmarks.fit`, from timings by {' and '.join(sources)}."
-    lines = textwrap.wrap(credit, 110, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
-    lines += [f"{name} = {value}" for name, value in constants.items()]
-    for paragraph in old.split("\n\n"):  # Each is one earlier fit, under its own credit.
-        kept = [line for line in paragraph.splitlines() if line.partition(" = ")[0] not in constants]
-        if not all(line.startswith("#") for line in kept):
-            lines += ["", *kept]
-    file.write_text(stated + _FITTED + "\n".join(lines) + "\n", encoding="utf-8")
+        write_digests(TARGETS)
 
 
 def _kind(timing: Timing) -> str:
@@ -88,16 +76,49 @@ def _kind(timing: Timing) -> str:
 
 
 def scores(timings: Sequence[Timing], target: Target) -> str:
-    """A table: the share of the best speed that the model's choices reach, and its median error in time."""
+    """Tables of how well the model chooses, and of how far off it is for the library within a stream."""
+    recorded = [each for each in timings if each.is_library and not each.alone]
+    has_choices = any(each.alone or not each.is_library for each in timings)
+    compared = {each.problem for each in timings if not each.is_library}
+    tables = []
+    if has_choices:
+        tables.append(_choices([each for each in timings if each.alone or each.problem in compared], target))
+    if recorded:
+        tables.append(_library(recorded, target))
+    return "\n\n".join(map(_formatted, tables))
+
+
+def _formatted(rows: Sequence[Row]) -> str:
+    return "\n".join(f"{row[0]:15}" + "".join(f"{cell:>17}" for cell in row[1:]) for row in rows)
+
+
+def library_errors(timings: Sequence[Timing], target: Target) -> tuple[float, float, float]:
+    """The median and 90th percentile of the relative error, and the bias: the geometric mean's error."""
+    ratios = np.array([predict_us(each.problem, None, target) / each.us for each in timings])
+    median, tail = np.quantile(np.abs(ratios - 1), [0.5, 0.9])
+    return float(median), float(tail), statistics.geometric_mean(ratios) - 1
+
+
+def _library(timings: Sequence[Timing], target: Target) -> list[Row]:
+    rows: list[Row] = [("library, weight", *_LIBRARY_COLUMNS)]
+    for large, sign in ((True, ">="), (False, "<")):
+        if ones := [each for each in timings if each.has_large_weight == large]:
+            figures = (f"{each:.1%}" for each in library_errors(ones, target))
+            rows.append((f"{sign} {LARGE_WEIGHT_BYTES >> 20} MiB", str(len(ones)), *figures))
+    return rows
+
+
+def _choices(timings: Sequence[Timing], target: Target) -> list[Row]:
+    """The share of the best speed that the model's choices reach, and its median error in time."""
     by_kind = collections.defaultdict(list)
     for timing in timings:
         by_kind[_kind(timing)].append(timing)
-    rows: list[tuple[str, ...]] = [("", *_COLUMNS)]
+    rows: list[Row] = [("", *_COLUMNS)]
     for kind, ones in sorted(by_kind.items()):
         tiles, either = _shares(ones, target)
         usable = [each for each in ones if regression.usable(each, target)]
         errors = np.abs(regression.Predictor(usable, target)(target.rates) / [each.us for each in usable] - 1)
-        vendor = np.array([isinstance(e.problem, Matmul) and e.choice is None for e in usable], dtype=bool)
+        vendor = np.array([each.is_library for each in usable], dtype=bool)
         figures = [
             statistics.geometric_mean(tiles) if tiles else None,
             np.quantile(tiles, 0.1) if tiles else None,
@@ -106,7 +127,7 @@ def scores(timings: Sequence[Timing], target: Target) -> str:
         ]
         count = len(tiles) or len({each.problem for each in ones})
         rows.append((kind, str(count), *("-" if each is None else f"{each:.1%}" for each in figures)))
-    return "\n".join(f"{row[0]:15}" + "".join(f"{cell:>17}" for cell in row[1:]) for row in rows)
+    return rows
 
 
 def _shares(timings: Sequence[Timing], target: Target) -> tuple[list[float], list[float]]:

@@ -3,6 +3,7 @@
 import collections
 import csv
 import dataclasses
+import functools
 import gzip
 import math
 import zlib
@@ -21,9 +22,12 @@ Problem = Matmul | Reduction | Copy
 Choice = Any
 """A matmul's `Tile` or None for the library, a `ReductionSchedule`, None for a copy."""
 
+LARGE_WEIGHT_BYTES = 24 << 20
+
 _PROBLEMS = {"matmul": Matmul, "reduction": Reduction, "copy": Copy}
 _CHOICES = {"matmul": Tile, "reduction": ReductionSchedule}
 _TABLES_SOURCE = "github.com/AlnisM/autoheuristic-datasets"
+_RECORDINGS_SOURCE = "NVIDIA's aiconfigurator-core"
 _HELD_OUT_ONE_IN = 4
 
 
@@ -36,12 +40,26 @@ class Timing:
     """Timed as a single launch between events after L2 was flushed, rather than within a stream."""
     source: str = ""
 
+    @property
+    def is_library(self) -> bool:
+        return isinstance(self.problem, Matmul) and self.choice is None
+
+    @property
+    def moved_bytes(self) -> int:
+        """A matmul's operands and product."""
+        problem = self.problem
+        assert isinstance(problem, Matmul)
+        return sum(problem.operand_bytes) + problem.product_elements * problem.product_item_bytes
+
+    @property
+    def has_large_weight(self) -> bool:
+        """A smaller one may have stayed in L2 between launches, which no prediction assumes."""
+        return isinstance(self.problem, Matmul) and self.problem.operand_bytes[1] >= LARGE_WEIGHT_BYTES
+
 
 def held_out(problem: Problem) -> bool:
-    """Decided by the sizes alone, so that no dtype or layout of a held-out shape is fitted to."""
-    sizes = (
-        (problem.m, problem.n, problem.k) if isinstance(problem, Matmul) else (problem.rows, problem.columns)
-    )
+    """Decided by the weight's shape, so that it is not fitted to at any number of rows, dtype or layout."""
+    sizes = (problem.n, problem.k) if isinstance(problem, Matmul) else (problem.rows, problem.columns)
     return zlib.crc32(repr(sizes).encode()) % _HELD_OUT_ONE_IN == 0
 
 
@@ -68,10 +86,14 @@ def read(paths: Iterable[Path]) -> dict[str, list[Timing]]:
     return dict(found)
 
 
+@functools.cache
+def _target_named_in(device: str) -> str | None:
+    return next((name for name, target in targets().items() if target.is_named_in(device)), None)
+
+
 def _target_name(device: str) -> str:
-    for name, target in targets().items():
-        if target.is_named_in(device):
-            return name
+    if name := _target_named_in(device):
+        return name
     raise ValueError(f"{device} has no file in schedules/targets")
 
 
@@ -98,26 +120,44 @@ def _sweep(file: Path) -> Iterator[tuple[str, Timing]]:
 
 
 def _table(file: Path) -> Iterator[tuple[str, Timing]]:
-    with (gzip.open if file.suffix == ".gz" else open)(file, "rt", encoding="utf-8", newline="") as stream:
-        for row in csv.DictReader(stream):
-            us = float(row["ms"]) * 1e3
-            # A padded product's time includes copies that the table does not describe.
-            if row["impl"] == "padded" or not math.isfinite(us):
-                continue
+    opener = gzip.open if file.suffix == ".gz" else open
+    with opener(file, "rt", encoding="utf-8-sig", newline="") as stream:
+        rows = csv.DictReader(stream)
+        yield from _recordings(rows) if "us" in (rows.fieldnames or ()) else _single_launches(rows)
+
+
+def _recordings(rows: Iterable[dict[str, str]]) -> Iterator[tuple[str, Timing]]:
+    """The library's `F.linear` in a CUDA graph. Such a table may also hold other GPUs and other dtypes."""
+    for row in rows:
+        dtype, name = row["dtype"], _target_named_in(row["gpu"])
+        if name and dtype in ("float16", "bfloat16"):
             m, n, k = _integers(row, "m", "n", "k")
-            problem = Matmul(
-                m,
-                n,
-                k,
-                row["a_dtype"],
-                row["b_dtype"],
-                _integers(row, "a_stride_m", "a_stride_k"),
-                _integers(row, "b_stride_k", "b_stride_n"),
-                tf32=row["tf32"] == "1",
-            )
-            columns = "block_m", "block_n", "block_k", "num_stages", "num_warps"
-            tile = Tile(*_integers(row, *columns)) if row["impl"] == "triton" else None
-            yield _target_name(row["gpu"]), Timing(problem, tile, us, True, _TABLES_SOURCE)
+            if not 0 < (us := float(row["us"])) < math.inf:
+                raise ValueError(f"{m}x{n}x{k} is said to take {us} us")
+            problem = Matmul(m, n, k, dtype, dtype, (k, 1), (1, k))
+            yield name, Timing(problem, None, us, source=_RECORDINGS_SOURCE)
+
+
+def _single_launches(rows: Iterable[dict[str, str]]) -> Iterator[tuple[str, Timing]]:
+    for row in rows:
+        us = float(row["ms"]) * 1e3
+        # A padded product's time includes copies that the table does not describe.
+        if row["impl"] == "padded" or not math.isfinite(us):
+            continue
+        m, n, k = _integers(row, "m", "n", "k")
+        problem = Matmul(
+            m,
+            n,
+            k,
+            row["a_dtype"],
+            row["b_dtype"],
+            _integers(row, "a_stride_m", "a_stride_k"),
+            _integers(row, "b_stride_k", "b_stride_n"),
+            tf32=row["tf32"] == "1",
+        )
+        columns = "block_m", "block_n", "block_k", "num_stages", "num_warps"
+        tile = Tile(*_integers(row, *columns)) if row["impl"] == "triton" else None
+        yield _target_name(row["gpu"]), Timing(problem, tile, us, True, _TABLES_SOURCE)
 
 
 def _integers(row: dict[str, str], *columns: str) -> Any:

@@ -6,17 +6,19 @@ fill each other's waits until one of its units is busy. Waves of them share DRAM
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from schedules import library
 from schedules.matmul import Matmul, Tile
 from schedules.overlap import larger, overlapped, smaller
+from schedules.speed_limit import MainLoop, limited_us
 from schedules.target import Rates, Target, target_named
 from schedules.units import ITEM_BYTES
 from schedules.work import Work, count
 
 Bound = Literal["compute", "memory", "launch"]
 
+_MAIN_LOOPS = get_args(MainLoop)
 _POWER_LIMIT_ORDER = 16
 """The clock only drops close to the limit."""
 
@@ -29,28 +31,38 @@ class Estimate:
     """The launch if it is half of the time, else compute if that is half of the rest, else memory."""
 
 
-def predict_us(problem: Matmul, tile: Tile | None, target: str | Target) -> float:
+def predict_us(
+    problem: Matmul, tile: Tile | None, target: str | Target, *, main_loop: MainLoop = "pointers"
+) -> float:
     """The predicted time of one launch, in microseconds. `tile=None` prices the vendor's library."""
-    return estimate(problem, tile, target).us
+    return estimate(problem, tile, target, main_loop=main_loop).us
 
 
-def estimate(problem: Matmul, tile: Tile | None, target: str | Target) -> Estimate:
+def estimate(
+    problem: Matmul, tile: Tile | None, target: str | Target, *, main_loop: MainLoop = "pointers"
+) -> Estimate:
     """The library (`tile=None`) computes the bare product, after a kernel for each operand to convert."""
+    if main_loop not in _MAIN_LOOPS:
+        raise ValueError(f"unknown main loop {main_loop!r}; the main loops are {', '.join(_MAIN_LOOPS)}")
     machine = target if isinstance(target, Target) else target_named(target)
     rates = machine.rates
-    fixed_us = rates.launch_us + (rates.library_start_us if tile is None else 0)
     if tile is None:
-        us, compute_us = library.times_us(library.count(problem, machine), rates)
+        library_work = library.count(problem, machine)
+        us, compute_us = library.times_us(library_work, rates)
         for dtype, size in zip((problem.a_dtype, problem.b_dtype), problem.operand_bytes, strict=True):
             if dtype != problem.dtype:
                 us += streaming_us(size + size // ITEM_BYTES[dtype] * ITEM_BYTES[problem.dtype], machine)
-    elif work := count(problem, tile, machine):
+        return Estimate(us, _bound(us, library.fixed_us(library_work, rates), compute_us))
+    if work := count(problem, tile, machine):
         us, compute_us = times_us(work, rates)
-    else:
-        return Estimate(math.inf, "memory")
+        return Estimate(limited_us(us, problem, machine, main_loop), _bound(us, rates.launch_us, compute_us))
+    return Estimate(math.inf, "memory")
+
+
+def _bound(us: float, fixed_us: float, compute_us: float) -> Bound:
     if us <= 2 * fixed_us:
-        return Estimate(us, "launch")
-    return Estimate(us, "compute" if 2 * compute_us >= us - fixed_us else "memory")
+        return "launch"
+    return "compute" if 2 * compute_us >= us - fixed_us else "memory"
 
 
 def dram_us(moved_bytes: float, target: Target) -> float:
@@ -59,11 +71,11 @@ def dram_us(moved_bytes: float, target: Target) -> float:
 
 def streaming_us(moved_bytes: float, target: Target) -> float:
     """A kernel that only moves memory, such as a copy or one of Inductor's pointwise kernels."""
-    return target.rates.launch_us + target.rates.load_latency_us + dram_us(moved_bytes, target)
+    return target.rates.launch_us + dram_us(moved_bytes, target)
 
 
 def times_us(work: Work, rates: Rates) -> tuple[float, float]:
-    """The whole launch of a tiled kernel, and the part of it that its arithmetic alone would take."""
+    """A tiled kernel's launch before the speed limit, and the part that its arithmetic alone would take."""
     a, b, step, ending, grid = work
     order = rates.overlap_order
 

@@ -49,7 +49,7 @@ def shared_bytes(problem: Matmul, schedule: RingSchedule) -> int:
 @functools.lru_cache(maxsize=4096)
 def candidates(problem: Matmul, target: Target) -> list[RingSchedule]:
     rings = [ring for shape in _SHAPES if (ring := _deepest_ring(problem, *shape, target))]
-    return sorted(rings, key=lambda ring: predict_us(problem, ring.tile, target))
+    return sorted(rings, key=lambda ring: predict_us(problem, ring.tile, target, main_loop="ring"))
 
 
 def _deepest_ring(problem: Matmul, block_m: int, block_n: int, target: Target) -> RingSchedule | None:

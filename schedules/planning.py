@@ -11,9 +11,13 @@ from schedules.matmul import Epilogue, Matmul
 from schedules.target import Target
 from schedules.units import VECTOR_BYTES, ceil_div, round_up
 
-_FUSED_MARGIN, _BARE_MARGIN, _BARE_COMPUTE_MARGIN = 0.95, 0.9, 0.8
-"""The share of Inductor's predicted time that ours must stay under. With nothing fused, all of a predicted
-gain is the model's word against a tuned library, and where arithmetic is the limit that is worth least."""
+_MEMORY_BOUND_DOUBT = 0.5
+"""Where memory is the bound, the library has less room to beat its prediction: this share of its lead."""
+_DOUBT_US = 0.5
+"""What its fixed cost varies by from shape to shape, which is more than a share of a short launch covers."""
+_BARE_MARGIN, _BARE_COMPUTE_MARGIN = 0.9, 0.8
+"""The share of Inductor's predicted time that ours must stay under if nothing is fused. All of such a gain
+is the model's word against a tuned library, and where arithmetic is the limit that is worth least."""
 _UNFITTED_MARGIN = 0.9
 """A further factor, for a GPU whose constants are borrowed."""
 
@@ -122,8 +126,13 @@ def _best(plans: list[Plan]) -> Plan:
 
 
 def worth_taking(ours: Plan, inductors_us: float, fuses: bool, target: Target) -> bool:
-    """The less sure a prediction is, the more it has to promise. A launch that is saved is sure."""
+    """Ours must still win on a shape where the library beats its prediction. A saved launch is sure."""
     if ours.bound == "launch":
         return ours.predicted_us <= inductors_us
-    margin = _FUSED_MARGIN if fuses else _BARE_COMPUTE_MARGIN if ours.bound == "compute" else _BARE_MARGIN
-    return ours.predicted_us <= margin * (1 if target.fitted else _UNFITTED_MARGIN) * inductors_us
+    compute_bound = ours.bound == "compute"
+    margin = 1 - target.rates.library_lead_share * (1 if compute_bound else _MEMORY_BOUND_DOUBT)
+    if not fuses:
+        margin = min(margin, _BARE_COMPUTE_MARGIN if compute_bound else _BARE_MARGIN)
+    if not target.fitted:
+        margin *= _UNFITTED_MARGIN
+    return ours.predicted_us <= margin * inductors_us - _DOUBT_US

@@ -2,26 +2,28 @@
 
 import functools
 import re
-import tomllib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from importlib import resources
-from typing import Any
+from importlib.resources.abc import Traversable
+
+from schedules.bounds import Cost, Count, Efficiency, Flag, Name, Order, Positive, Share
+from schedules.target_files import Table, read_folder
 
 
 @dataclass(frozen=True)
 class Chip:
     """The limits that a device reports about itself."""
 
-    name: str
+    name: Name
     backend: str
     arch: str
-    multiprocessors: int
-    warp_size: int
-    shared_bytes_per_block: int
-    shared_bytes_per_multiprocessor: int
-    registers_per_multiprocessor: int
-    threads_per_multiprocessor: int
-    l2_bytes: int
+    multiprocessors: Count
+    warp_size: Count
+    shared_bytes_per_block: Count
+    shared_bytes_per_multiprocessor: Count
+    registers_per_multiprocessor: Count
+    threads_per_multiprocessor: Count
+    l2_bytes: Count
 
     def registers_per_thread(self, warps: int) -> int:
         addressable = 255 if self.backend == "cuda" else 512
@@ -32,18 +34,18 @@ class Chip:
 class Instruction:
     """One way to multiply tiles."""
 
-    name: str
+    name: Name
     dtypes: tuple[str, ...]
-    shape: tuple[int, int, int]
+    shape: tuple[Count, Count, Count]
     """The smallest (m, n, k) that it multiplies."""
-    warps: int
+    warps: Count
     """How many warps issue it together."""
-    tflops: float
+    tflops: Positive
     """The whole chip's peak."""
-    accumulators: int
+    accumulators: Count
     """How many results a thread should hold before the tile is spread over more warps."""
-    largest_tile: tuple[int, int]
-    asynchronous: bool = False
+    largest_tile: tuple[Count, Count]
+    asynchronous: Flag = False
     """Reads its operands from shared memory while the warps run on, which occupies one more stage."""
 
 
@@ -51,89 +53,111 @@ class Instruction:
 class Rates:
     """The cost model's constants. A time in `_ns` occupies a multiprocessor, and one in `_us` is a wait."""
 
-    launch_us: float
+    launch_us: Positive
     """What one more kernel costs in a stream, however little it does."""
 
     # Memory
-    dram_gb_per_s: float
-    dram_share: float
+    dram_gb_per_s: Positive
+    dram_share: Efficiency
     """The share of that peak which a kernel reaches."""
-    dram_partial_line_cost: float
+    dram_partial_line_cost: Cost
     """The extra time, as a share, of reading less than a cache line from each row at a time."""
-    load_latency_us: float
-    l2_latency_share: float
+    load_latency_us: Cost
+    l2_latency_share: Share
     """How much of that is left when the load hits in L2."""
-    l2_gb_per_s_per_multiprocessor: float
-    l2_partial_line_cost: float
+    l2_gb_per_s_per_multiprocessor: Positive
+    l2_partial_line_cost: Cost
     """What the unread bytes of a requested line cost, as a share of those that are read."""
-    l2_reach: float
+    l2_reach: Positive
     """The working set, in L2 sizes, at which half of the repeated reads miss."""
-    drift_share: float
+    drift_share: Share
     """The share of a wave's common reads that come too far apart to meet in an overfull L2."""
-    store_gb_per_s_per_multiprocessor: float
-    partial_sector_cost: float
+    store_gb_per_s_per_multiprocessor: Positive
+    partial_sector_cost: Cost
     """The extra time, as a share, of an epilogue whose rows start inside a sector."""
-    shared_gb_per_s_per_multiprocessor: float
+    shared_gb_per_s_per_multiprocessor: Positive
 
     # Arithmetic
-    sustained_share: float
-    """The share of their peak that the tensor cores keep up within the power limit, in anyone's kernel."""
-    warp_step_ns: float
+    sustained_share: Efficiency
+    """The highest share of their peak that the tensor cores reach, in anyone's kernel."""
+    warp_step_ns: Cost
     """One warp's barrier and bookkeeping in one step along K."""
-    vector_load_ns: float
+    vector_load_ns: Cost
     """One warp's load of 16 bytes a thread."""
-    narrow_load_ns: float
-    scalar_load_us: float
+    narrow_load_ns: Cost
+    scalar_load_us: Cost
     """What each load that passes through a thread's registers adds to a step's latency."""
-    fma_operand_ns: float
+    fma_operand_ns: Cost
     """One warp's read of an operand from shared memory, without tensor cores."""
-    bank_conflict_ns: float
+    bank_conflict_ns: Cost
     """What that read costs more when B lies along K."""
-    convert_ns: float
+    convert_ns: Cost
     """Converting one element of an operand."""
-    restage_ns: float
+    restage_ns: Cost
     """Writing one element back to shared memory."""
-    transpose_ns: float
+    transpose_ns: Cost
     """What that costs more if the element is transposed too."""
-    spill_ns: float
+    spill_ns: Cost
     """One spilled register of one warp, in one step."""
-    epilogue_access_ns: float
+    epilogue_access_ns: Cost
     """One warp's load or store in the epilogue."""
-    epilogue_element_ns: float
+    epilogue_element_ns: Cost
 
     # A block's life
-    dispatch_ns: float
-    block_start_us: float
-    step_us: float
+    dispatch_ns: Cost
+    block_start_us: Cost
+    step_us: Cost
     """The wait at a step's barrier."""
-    stage_hold_share: float
+    stage_hold_share: Share
     """The share of a step's arithmetic that passes before its stage can be refilled."""
-    overlap_order: float
+    overlap_order: Order
     """The norm in which a step's units combine: 1 if they took turns, and infinite if they never met."""
 
+    # The most that a kernel of ours is credited with, as shares of the library's speed on aligned operands
+    streaming_speed_share: Positive
+    """Where memory is the bound."""
+    pointers_speed_share: Positive
+    """Where arithmetic is, and the operands are loaded through pointers."""
+    ring_speed_share: Positive
+    """Where arithmetic is, and they arrive by TMA."""
+
     # The vendor's library
-    library_start_us: float
-    library_tile_us: float
-    library_split_us: float
-    """Adding up the pieces of a split K."""
-    library_gb_per_s_per_multiprocessor: float
-    library_dram_share: float
+    library_start_us: Cost
+    library_loop_us: Cost
+    """What a very long K adds to that, however small the output."""
+    library_split_k: Positive
+    """The K that adds half as much."""
+    library_dram_share: Efficiency
     """Of the bandwidth that `dram_share` gives."""
-    library_ramp_share: float
-    """Filling and draining its pipeline, in stores of one tile. Large tiles start slowly."""
-    library_tail_share: float
-    """How much of a last wave's idle time is lost. It has more shapes of tile than are modelled."""
-    library_fma_share: float
-    library_narrow_share: float
+    library_short_share: Positive
+    """Of the rate that `sustained_share` gives, in a short launch: the clock is high, but waves are few."""
+    library_long_share: Positive
+    """The same in a long launch."""
+    library_settle_us: Positive
+    """The length of a launch that lies halfway between the two, at the tensor cores' peak."""
+    library_ending_k: Cost
+    """Starting and storing a tile takes as long as this many more elements along K."""
+    library_overlap_order: Order
+    """The norm in which its memory's time and its arithmetic's combine."""
+    library_lead_share: Share
+    """One launch in a hundred is faster than predicted by this share. Plans keep it as their margin."""
+    library_fma_share: Efficiency
+    library_narrow_share: Efficiency
     """Its speed on rows aligned to 4 or 8 bytes, as a share of that on aligned ones."""
-    library_scalar_share: float
+    library_scalar_share: Efficiency
     """The same below 4 bytes."""
+    library_unaligned_memory_share: Share
+    """How much of that slowdown of its arithmetic also holds for its memory."""
 
     # Timing a kernel alone. Only fitting uses these: they are in no prediction.
-    timer_us: float
+    timer_us: Cost
     """What a pair of events around a single launch adds."""
-    flush_share: float
+    flush_share: Share
     """The share of the lines that it brings into a flushed L2 that have to wait for a write-back."""
+    table_slowdown: Positive
+    """How much slower memory and the power limit make the machine of those timings."""
+    table_library_start_us: Cost
+    """How much later its library starts, which is of another release."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +171,10 @@ class Target:
 
     def is_named_in(self, device_name: str) -> bool:
         """A GeForce RTX 4090 names the rtx4090, and an RTX A1000 does not name the a100."""
-        return re.search(" ?".join(self.chip.name) + r"(?!\d)", device_name.lower()) is not None
+        return (
+            re.search(" ?".join(map(re.escape, self.chip.name.lower())) + r"(?!\d)", device_name.lower())
+            is not None
+        )
 
 
 class UnsupportedChip(ValueError):
@@ -156,24 +183,21 @@ class UnsupportedChip(ValueError):
 
 @functools.cache
 def targets() -> dict[str, Target]:
-    files = sorted((resources.files(__package__) / "targets").iterdir(), key=lambda file: file.name)
-    parsed = [tomllib.loads(file.read_text(encoding="utf-8")) for file in files]
-    tables = {table["chip"]["name"]: table for table in parsed}
-    return {name: _target(table, _rates(table, tables)) for name, table in tables.items()}
+    return targets_in(resources.files(__package__) / "targets")
 
 
-def _rates(table: dict[str, Any], tables: dict[str, dict[str, Any]]) -> dict[str, float]:
-    """What was fitted comes before what is stated, and that before what is borrowed."""
-    borrowed = _rates(tables[table["borrows"]], tables) if "borrows" in table else {}
-    return borrowed | table["rates"] | table.get("fitted", {})
+def targets_in(folder: Traversable) -> dict[str, Target]:
+    """Raises `TargetFileError` if one of the folder's files is wrong."""
+    tables = read_folder(folder, required_rates=[field.name for field in fields(Rates)])
+    return {name: _target(table) for name, table in tables.items()}
 
 
-def _target(table: dict[str, Any], rates: dict[str, float]) -> Target:
+def _target(table: Table) -> Target:
     instructions = []
     for row in table["instructions"]:
         lists = {key: tuple(value) for key, value in row.items() if isinstance(value, list)}
         instructions.append(Instruction(**row | lists))
-    return Target(Chip(**table["chip"]), tuple(instructions), Rates(**rates), "fitted" in table)
+    return Target(Chip(**table["chip"]), tuple(instructions), Rates(**table["rates"]), "fitted" in table)
 
 
 def target_named(name: str) -> Target:

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import itertools
 import shutil
 import tomllib
@@ -6,17 +7,18 @@ from dataclasses import fields, replace
 
 import pytest
 
-from benchmarks import fit, records, regression, timings
+from benchmarks import fit, records, regression, rewriting, timings
 from benchmarks.timings import Timing
 from schedules import Matmul, Tile, predict_us, reduction
 from schedules.copy import Copy
 from schedules.cost import streaming_us
 from schedules.matmul import Epilogue
-from schedules.target import Rates, target_named
+from schedules.target import Rates, target_named, targets_in
 
 H100 = target_named("h100")
-CHANGED = {"launch_us": 1.2, "dram_share": 0.6, "load_latency_us": 0.9, "library_split_us": 4}
-TRUTH = replace(H100, rates=replace(H100.rates, **CHANGED))
+CHANGED = {"launch_us": 1.2, "dram_share": 0.6, "load_latency_us": 0.9, "library_loop_us": 6}
+UNLIMITED = {"streaming_speed_share": 100, "pointers_speed_share": 100}
+TRUTH = regression.with_constants(H100, CHANGED | UNLIMITED)
 TILES = (Tile(128, 128, 64, 3, 4), Tile(128, 128, 32, 4, 8), Tile(64, 64, 64, 2, 4), Tile(16, 32, 128, 5, 2))
 
 
@@ -43,8 +45,11 @@ def files(tmp_path, monkeypatch):
     return fit.TARGETS
 
 
-def test_every_constant_but_the_datasheets_has_a_prior():
-    assert {field.name for field in fields(Rates)} - set(regression.PRIORS) == {"dram_gb_per_s"}
+def test_every_constant_is_fitted_stated_or_read_off_the_fastest_timings():
+    stated = {"dram_gb_per_s", "ring_speed_share"}
+    read_off = {"sustained_share", "library_lead_share", *UNLIMITED}
+    fitted = {*regression.LEVEL_PRIORS, *regression.RATIO_PRIORS}
+    assert {field.name for field in fields(Rates)} == stated | read_off | fitted
 
 
 def test_the_fit_runs_the_shipped_model():
@@ -63,6 +68,8 @@ def test_the_command_recovers_the_constants_and_rewrites_the_file(tmp_path, file
     assert after | {"fitted": {}} == before | {"fitted": {}}
     # No timing here converts an operand or was taken alone.
     assert all(after["fitted"][name] == before["fitted"][name] for name in ("convert_ns", "timer_us"))
+    assert targets_in(files)["h100"].rates.launch_us == after["fitted"]["launch_us"]
+    assert hashlib.sha256(text.encode()).hexdigest() in (files / "SHA256SUMS").read_text()
     assert "H100 80GB HBM3" in text
     assert "autoheuristic-datasets" in text
     held_out_row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("16-bit"))
@@ -70,26 +77,54 @@ def test_the_command_recovers_the_constants_and_rewrites_the_file(tmp_path, file
 
 
 def test_a_target_that_borrowed_gets_a_table_of_its_own(files):
-    fit.rewrite(files / "h200.toml", {"dram_share": 0.7}, ["a superseded run"])
-    fit.rewrite(files / "h200.toml", {"dram_share": 0.5}, ["a test"])
-    text = (files / "h200.toml").read_text()
+    rewriting.rewrite(files / "rtx4090.toml", {"dram_share": 0.7}, ["a superseded run"])
+    rewriting.rewrite(files / "rtx4090.toml", {"dram_share": 0.5}, ["a test"])
+    text = (files / "rtx4090.toml").read_text()
     table = tomllib.loads(text)
     assert "superseded" not in text
-    assert (table["borrows"], table["fitted"]) == ("h100", {"dram_share": 0.5})
+    assert (table["borrows"], table["fitted"]) == ("a100", {"dram_share": 0.5})
 
 
-def test_timings_of_single_launches_leave_the_launch_alone():
+def test_timings_of_single_launches_leave_the_level_alone():
     rows = [replace(row, us=row.us + 4, alone=True) for row in synthetic() if isinstance(row.problem, Matmul)]
     constants = regression.fit(rows, H100)
-    assert "launch_us" not in constants
+    assert constants.keys() <= regression.RATIO_PRIORS.keys()
     assert constants["timer_us"] + H100.rates.launch_us == pytest.approx(4 + CHANGED["launch_us"], rel=0.1)
+    assert constants["table_slowdown"] > 1.2
 
 
-def test_the_split_is_by_shape():
-    problems = [Matmul(16 * size, 512, 512) for size in range(1, 400)]
+def test_a_calibration_replaces_the_guessed_speed_limits():
+    rows = []
+    for side in (2048, 4096, 8192):
+        for m, share in ((4096, 0.97), (8, 1.05)):
+            problem = Matmul(m, side, side, b_strides=(1, side))
+            us = predict_us(problem, None, H100)
+            rows += [Timing(problem, None, us), Timing(problem, TILES[0], us / share)]
+            rows.append(Timing(problem, TILES[2], 2 * us))
+    constants = regression.fit(rows, H100)
+    assert (constants["pointers_speed_share"], constants["streaming_speed_share"]) == (0.97, 1.05)
+
+
+def test_the_librarys_recordings_are_read_without_other_gpus_and_dtypes(tmp_path):
+    lines = [
+        "gpu,dtype,m,n,k,us",
+        "h100,bfloat16,1,32,64,2.5",
+        "h100,fp8,1,32,64,3",
+        "l40s,bfloat16,1,32,64,2",
+    ]
+    (tmp_path / "table.csv").write_text("\n".join(lines))
+    [(name, [row])] = timings.read([tmp_path / "table.csv"]).items()
+    expected = Matmul(1, 32, 64, "bfloat16", "bfloat16", (64, 1), (1, 64))
+    assert (name, row.problem, row.choice, row.us, row.alone) == ("h100", expected, None, 2.5, False)
+
+
+def test_the_split_is_by_the_weights_shape():
+    problems = [Matmul(16, n, k) for n, k in itertools.product(range(128, 4096, 128), repeat=2)]
     held = [timings.held_out(problem) for problem in problems]
     assert 0.2 < sum(held) / len(held) < 0.3
-    assert held == [timings.held_out(replace(each, b_dtype="int8", a_strides=(1, 8))) for each in problems]
+    assert held == [
+        timings.held_out(replace(each, m=99, b_dtype="int8", a_strides=(1, 8))) for each in problems
+    ]
 
 
 def test_the_score_is_the_share_of_the_best_speed():

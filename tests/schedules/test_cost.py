@@ -133,7 +133,7 @@ def test_a_prediction_holds_the_launch_but_not_the_timer(tile):
 
 
 def test_only_timed_models_count_as_fitted():
-    assert {name for name, target in targets().items() if target.fitted} == {"a100", "h100"}
+    assert {name for name, target in targets().items() if target.fitted} == {"a100", "b200", "h100", "h200"}
     devices = {"NVIDIA H100 80GB HBM3": "90", "NVIDIA H20": "90", "NVIDIA RTX A1000": "80"}
     chips = (replace(H100.chip, name=name, arch=arch) for name, arch in devices.items())
     assert [target_for(chip).fitted for chip in chips] == [True, False, False]

@@ -1,6 +1,7 @@
 """Properties of the planner, over seeded random problems."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -55,6 +56,16 @@ def test_a_long_k_is_split_only_when_the_output_is_small():
 
 
 def test_an_unfitted_target_needs_a_wider_margin():
-    assert worth_taking(Plan(90), 100, True, target_named("h100"))
-    assert not worth_taking(Plan(90), 100, True, target_named("b200"))
-    assert worth_taking(Plan(80), 100, True, target_named("b200"))
+    fitted = target_named("h100")
+    unfitted = replace(fitted, fitted=False)
+    assert worth_taking(Plan(85), 100, True, fitted)
+    assert not worth_taking(Plan(85), 100, True, unfitted)
+    assert worth_taking(Plan(75), 100, True, unfitted)
+
+
+def test_the_margin_follows_how_far_the_library_has_beaten_its_prediction():
+    h100 = target_named("h100")
+    steady, erratic = (replace(h100, rates=replace(h100.rates, library_lead_share=x)) for x in (0.02, 0.2))
+    assert worth_taking(Plan(85), 100, True, steady)
+    assert not worth_taking(Plan(85), 100, True, erratic)
+    assert worth_taking(Plan(85, bound="memory"), 100, True, erratic)
