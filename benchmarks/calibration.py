@@ -1,26 +1,24 @@
 """Time the kernels of one case under many schedules, for `benchmarks.fit`."""
 
 import copy
+import functools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
 
-from benchmarks import device
+from benchmarks import ahead, device, watch
 from benchmarks.case import Case
 from benchmarks.timings import Choice, Problem, to_record
+from benchmarks.worker import Link
 from inductor_ext import pipeline
 from inductor_ext.families import FAMILIES, Schedule
-from inductor_ext.kernel import Kernel
 from inductor_ext.regions.op import Spec
 from inductor_ext.report.timing import time_interleaved
 from inductor_ext.runtime.launch import device_launch
 from inductor_ext.runtime.resources import read_resources
-from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, compile_source
+from inductor_ext.runtime.toolchain import compile_source
 from inductor_ext.simulate.launch import simulate
 from schedules.copy import Copy
 from schedules.fitting import candidates
@@ -38,13 +36,16 @@ Run = Callable[..., Any]
 
 
 @torch.no_grad()
-def calibrate(case: Case, rehearsal: bool) -> Iterator[dict]:
+def calibrate(case: Case, rehearsal: bool, link: Link) -> Iterator[dict]:
     """A record for each schedule of each kernel that the backend launches, and for the library's product."""
     most, rounds = (_REHEARSED_SCHEDULES, 1) if rehearsal else (_MOST_SCHEDULES, _ROUNDS)
-    for spec, tensors in _launches(case, rehearsal):
-        problem, runs = _kernels(spec, tensors[0].get_device(), most)
+    launches = _launches(case, rehearsal, link)
+    built = [kernels_of(spec, tensors[0].get_device(), most) for spec, tensors in launches]
+    link.wait_until_alone()
+    for (spec, tensors), (problem, runs) in zip(launches, built, strict=True):
+        _check(spec, runs, tensors, link)
+        link.suspect([spec.name])
         if isinstance(problem, Matmul):
-            _check(runs, tensors, len(spec.region.inputs))
             bare = _bare(problem)
             yield from _timed(bare, {None: torch.matmul}, _operands(bare, tensors[0].device), rounds)
             # The fit compares the timings of equal problems.
@@ -56,26 +57,23 @@ def calibrate(case: Case, rehearsal: bool) -> Iterator[dict]:
         yield from _timed(problem, runs, tensors, rounds)
 
 
-def _launches(case: Case, rehearsal: bool) -> list[tuple[Spec, Tensors]]:
+def _launches(case: Case, rehearsal: bool, link: Link) -> list[tuple[Spec, Tensors]]:
     """Each of our launches, with copies of its inputs and outputs as it left them."""
     seen: list[tuple[Spec, Tensors]] = []
-    call = Kernel.__call__
 
-    def noted(kernel: Kernel, tensors: Tensors, sizes: tuple[int, ...]) -> None:
-        call(kernel, tensors, sizes)
-        seen.append((kernel.spec, copy.deepcopy(list(tensors))))
+    def noted(spec: Spec, tensors: Tensors, launch: Run) -> None:
+        watch.run_alone(spec.name, launch, link)
+        seen.append((spec, copy.deepcopy(list(tensors))))
 
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    with torch.device("cpu" if rehearsal else "cuda"):
-        fn, args = case.function(), case.inputs()
-    options: dict[str, Any] = {**case.options, "simulate": "h100"} if rehearsal else dict(case.options)
-    with mock.patch.object(Kernel, "__call__", noted):
-        torch.compile(fn, backend="inductor_ext", options=options, dynamic=False, fullgraph=True)(*args)
+    fn, args = ahead.build(case, rehearsal, link)
+    compiled = ahead.ours(fn, case.options, rehearsal)
+    with watch.intercepted(noted):
+        compiled(*args)
+    device.synchronize()
     return seen
 
 
-def _kernels(spec: Spec, gpu: int, most: int) -> tuple[Problem, dict[Schedule, Run]]:
+def kernels_of(spec: Spec, gpu: int, most: int = _MOST_SCHEDULES) -> tuple[Problem, dict[Schedule, Run]]:
     """A region's problem, and how to run it under each schedule whose binary the backend would accept.
 
     This is the only function that builds and launches kernels without the backend's own choice.
@@ -88,8 +86,7 @@ def _kernels(spec: Spec, gpu: int, most: int) -> tuple[Problem, dict[Schedule, R
     if isinstance(problem, Matmul):
         schedules = list(dict.fromkeys([*schedules, *spread(problem, target)]))[:most]
     sources = [pipeline.write(spec, variant, family, schedule)[0] for schedule in schedules]
-    with LANGUAGE_LOCK, ThreadPoolExecutor(os.cpu_count()) as pool:
-        resources = list(pool.map(lambda source: read_resources(compile_source(source, spec.chip)), sources))
+    resources = [read_resources(compile_source(source, spec.chip)) for source in sources]
 
     def runner(source: Any) -> Run:
         call = source.call(sizes)
@@ -114,11 +111,13 @@ def spread(problem: Matmul, target: Target) -> list[MatmulSchedule]:
     return list(dict.fromkeys([*ranked[:_BEST_SCHEDULES], *by_shape.values()]))
 
 
-def _check(runs: dict[Schedule, Run], tensors: Tensors, inputs: int) -> None:
+def _check(spec: Spec, runs: dict[Schedule, Run], tensors: Tensors, link: Link) -> None:
     """The time of a wrong kernel must not reach the fit."""
+    inputs = len(spec.region.inputs)
     for schedule, run in runs.items():
         outputs = copy.deepcopy(list(tensors[inputs:]))
-        run(*tensors[:inputs], *(output.zero_() for output in outputs))
+        launch = functools.partial(run, *tensors[:inputs], *(output.zero_() for output in outputs))
+        watch.run_alone(f"{spec.name} ({schedule})", launch, link)
         for got, expected in zip(outputs, tensors[inputs:], strict=True):
             if not (got.float() - expected.float()).norm() <= _TOLERANCE * expected.float().norm():
                 raise AssertionError(f"{schedule} disagrees with the schedule that the backend chose")

@@ -10,6 +10,7 @@ import triton
 from torch import cuda
 
 from benchmarks.records import ROOT
+from schedules.target import targets
 
 
 @functools.cache
@@ -30,6 +31,25 @@ def _first_line(*command):
         return None
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     return None if done.returncode else done.stdout.partition("\n")[0]
+
+
+def target_name():
+    """None if no target's file describes this GPU."""
+    gpu = cuda.get_device_properties(0).name
+    return next((name for name, target in targets().items() if target.is_named_in(gpu)), None)
+
+
+def where(rehearsal):
+    return torch.device("cpu" if rehearsal else "cuda")
+
+
+def synchronize():
+    cuda.synchronize()
+
+
+def give_back_memory():
+    """The workers share the GPU's memory."""
+    cuda.empty_cache()
 
 
 def l2_bytes():

@@ -9,40 +9,40 @@ import traceback
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import device
+from benchmarks import ahead, device, watch
 from benchmarks.records import CUDA_GRAPH, MODES, NO_GRAPH
 from inductor_ext.report import accuracy
 from inductor_ext.report.timing import ROUNDS, time_interleaved
-from tests.support.harness import launches
 
 _TIMES_L2 = 4
 _MOST_INPUT_SETS = 32
 _COPY_TIMES_L2 = 10
 
-# One shape a case, and no graph break or recompile limit that falls back to eager in silence.
-_STRICT = {"dynamic": False, "fullgraph": True}
-
 CONTENDERS = {
-    "eager": lambda fn, options: fn,
-    "inductor": lambda fn, options: torch.compile(fn, **_STRICT),
-    "max-autotune": lambda fn, options: torch.compile(fn, mode="max-autotune-no-cudagraphs", **_STRICT),
-    "ours": lambda fn, options: torch.compile(fn, backend="inductor_ext", options=options, **_STRICT),
+    "eager": lambda fn, options, rehearsal: fn,
+    "inductor": lambda fn, options, rehearsal: torch.compile(fn, **ahead.STRICT),
+    "max-autotune": lambda fn, options, rehearsal: torch.compile(
+        fn, mode="max-autotune-no-cudagraphs", **ahead.STRICT
+    ),
+    "ours": ahead.ours,
 }
+"""Ours comes last, so that no rival's first call is blamed on our kernels."""
+USUAL_CONTENDERS = tuple(name for name in CONTENDERS if name != "max-autotune")
 
 
 @torch.no_grad()
-def measure(case, rehearsal):
-    """The case's record. A contender that fails to compile has a "failure", and the others go on."""
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    where = torch.device("cpu" if rehearsal else "cuda")
-    with where:
-        fn, args = case.function(), case.inputs()
-    options = {**case.options, "simulate": "h100"} if rehearsal else dict(case.options)
-    ready, results = _prepare(fn, args, options, _training(fn) if case.trains else lambda each: each)
+def measure(case, contenders, rehearsal, link):
+    """The case's record. A contender that fails has a "failure", and the others go on."""
+    fn, args = ahead.build(case, rehearsal, link)
+    ready, results = compile_contenders(case, fn, args, contenders, rehearsal, link)
+    link.wait_until_alone()
+    _check(fn, args, ready, results, link)
+    ready = {name: each for name, each in ready.items() if "failure" not in results[name]}
 
-    moved_bytes = _bytes([args, fn(*args)])
-    sets = min(math.ceil(_TIMES_L2 * device.l2_bytes() / moved_bytes), _MOST_INPUT_SETS)
+    where, moved_bytes = device.where(rehearsal), _bytes([args, fn(*args)])
+    weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
+    overflowing_bytes = _TIMES_L2 * device.l2_bytes() - _bytes(weights)
+    sets = max(1, min(math.ceil(overflowing_bytes / moved_bytes), _MOST_INPUT_SETS))
     with where:
         argument_sets = [args, *(case.inputs() for _ in range(sets - 1))]
     copy_bytes = _COPY_TIMES_L2 * device.l2_bytes()
@@ -84,30 +84,56 @@ def _training(model):
     return step_of
 
 
-def _prepare(fn, args, options, step_of):
-    """The contenders that compiled, and what each one's first calls showed."""
-    eager, exact = tree_leaves(fn(*args)), tree_leaves(accuracy.in_float64(fn, args))
+def compile_contenders(case, fn, args, names, rehearsal, link):
+    """The contenders that compiled, and the beginning of each one's result. None of them has run yet."""
+    step_of = _training(fn) if case.trains else lambda each: each
     ready, results = {}, {}
-    for name, compile_for in CONTENDERS.items():
+    for name in names:
+        try:
+            contender = step_of(CONTENDERS[name](fn, case.options, rehearsal))
+            seconds = 0.0 if name == "eager" else ahead.compile_call(contender, args, link)
+        except Exception:
+            results[name] = _failure()
+        else:
+            ready[name], results[name] = contender, {"compile_seconds": seconds}
+    return ready, results
+
+
+def _check(fn, args, ready, results, link):
+    """Add to `results` what each contender's first calls show. Our kernels are the suspects from then on."""
+    eager, exact = tree_leaves(fn(*args)), tree_leaves(accuracy.in_float64(fn, args))
+    for name, contender in ready.items():
         began = time.perf_counter()
         try:
-            contender = step_of(compile_for(fn, options))
-            with launches() as seen:
+            with watch.one_by_one(link) as specs:
                 got = tree_leaves(contender(*args))
+            device.synchronize()
         except Exception:
-            results[name] = {"failure": traceback.format_exc()}
+            results[name] = _failure()
             continue
-        compile_seconds = time.perf_counter() - began
+        results[name]["compile_seconds"] += time.perf_counter() - began
+        link.suspect(dict.fromkeys(spec.name for spec in specs))
         errors = [accuracy.errors(*each) for each in zip(got, eager, exact, strict=True)]
-        ready[name] = contender
-        results[name] = {
-            "compile_seconds": compile_seconds,
-            "our_launches": dict(collections.Counter(spec.region.kind for spec in seen)),
+        results[name] |= {
+            "our_launches": dict(collections.Counter(spec.region.kind for spec in specs)),
             "errors": [dataclasses.asdict(each) for each in errors],
             "accurate": all(each.acceptable for each in errors),
             "peak_bytes": device.peak_bytes(contender, args),
         }
-    return ready, results
+
+
+def _failure():
+    device.synchronize()  # This raises after a fault of the GPU, from which no contender can go on.
+    return {"failure": traceback.format_exc()}
+
+
+def flaws(record):
+    """What makes a case fail, in words."""
+    for name, result in record["contenders"].items():
+        if "failure" in result:
+            yield f"{name} failed: {result['failure']}"
+        elif name == "ours" and not result["accurate"]:
+            yield f"our result is inaccurate: {result['errors']}"
 
 
 def _bytes(values):

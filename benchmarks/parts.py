@@ -1,54 +1,124 @@
-"""The parts of a run, the most telling first. Each is meant to take well under eight minutes on an H100."""
+"""The parts of a run, and the few cases of each that come before all the rest."""
 
 from dataclasses import dataclass, replace
 
 from benchmarks.case import Case
 from benchmarks.cases import calibration, chains, matmuls, reductions
+from benchmarks.cases.matmuls import bias_gelu, bias_relu, matmul
 from benchmarks.cases.models import decoding, prefill, training
+from benchmarks.cases.reductions import reduction
 from inductor_ext.report.llama import SIZES, Config
 
 
 @dataclass(frozen=True)
 class Part:
     cases: tuple[Case, ...]
-    rehearsed: tuple[Case, ...] = ()
-    """Tiny cases for the simulator. Each costs seconds, so one serves all the parts that are like it."""
+    rehearsed: tuple[Case, ...]
+    """Tiny cases for the simulator."""
+    first: tuple[str, ...] = ()
+    """The names of its most telling cases."""
+    models: bool = False
+    """Its cases take minutes to compile, where others take seconds."""
 
+
+FORMS = "forms"
+"""The part that goes first: one correctness check of each form of kernel."""
 
 NUMERICS = "numerics"
-"""The part that goes first. It has no cases: it runs the project's numerical tests on the device."""
+"""The project's numerical tests, on the device."""
+
+SANITISER = "sanitiser"
+"""The Gluon kernels' numerical tests again, under Triton's concurrency sanitiser."""
 
 CALIBRATION = "calibration"
 """The part that has no contenders: it times our own kernels under many schedules, for the cost model."""
 
-SANITISER = "sanitiser"
-"""The Gluon kernels' numerical tests again, under Triton's concurrency sanitiser."""
+MAX_AUTOTUNE = "max-autotune"
+"""The other parts' cases again, with Inductor's max-autotune among the contenders."""
 
 _TINY = Config(layers=1, width=16, heads=2, kv_heads=1, ffn_width=7, vocabulary=16)
 _FEW_LAYERS = replace(SIZES["135m"], layers=6)
 
 PARTS = {
-    "unaligned": Part(matmuls.UNALIGNED, (matmuls.matmul(matmuls.bias_relu, 9, 23, 31, "nn"),)),
-    "aligned": Part(matmuls.ALIGNED, (matmuls.matmul(matmuls.bias_relu, 16, 16, 32),)),
-    "llama": Part((prefill("toy", 128), prefill("135m", 512)), (prefill("tiny", 4, _TINY),)),
-    "decoding": Part((decoding("135m"), decoding("1b")), (decoding("tiny", _TINY, cached_tokens=4),)),
-    "skinny": Part(matmuls.SKINNY),
-    "gluon": Part(matmuls.GLUON, (matmuls.in_gluon(matmuls.matmul(matmuls.bias_gelu, 16, 16, 32)),)),
+    "unaligned": Part(
+        matmuls.UNALIGNED,
+        (matmul(bias_relu, 9, 23, 31, "nn"),),
+        (
+            "bias_gelu_residual-2047x3073x4095-nt-float16",
+            "bias_gelu_residual-2048x50257x768-nt-float16",
+            "bias_relu-4096x1002x1002-nt-float16",
+        ),
+    ),
+    "aligned": Part(
+        matmuls.ALIGNED,
+        (matmul(bias_relu, 16, 16, 32),),
+        (
+            "bias_gelu_residual-4096x4096x4096-nt-float16",
+            "bias_gelu_residual-8192x3072x768-nt-bfloat16",
+            "scale_silu-512x1536x576-nt-float16",
+        ),
+    ),
+    "llama": Part(
+        (prefill("toy", 128), prefill("135m", 512)),
+        (prefill("tiny", 4, _TINY),),
+        ("llama_toy-prefill-128", "llama_135m-prefill-512"),
+        models=True,
+    ),
+    "decoding": Part(
+        (decoding("toy", cached_tokens=128), decoding("135m"), decoding("1b")),
+        (decoding("tiny", _TINY, cached_tokens=4),),
+        ("llama_toy-decoding", "llama_135m-decoding"),
+        models=True,
+    ),
+    "skinny": Part(
+        matmuls.SKINNY,
+        (matmul(matmuls.int8_weights, 1, 16, 32, tags=("skinny", "memory-bound")),),
+        ("plain-1x14336x4096-nt-bfloat16", "int8_weights-4x4096x4096-nt-bfloat16"),
+    ),
+    "gluon": Part(
+        matmuls.GLUON,
+        (matmuls.in_gluon(matmul(bias_gelu, 16, 16, 32)),),
+        (
+            "gluon-pruned-plain-8192x8192x2048-nt-float16",
+            "gluon-pruned-bias_gelu-8192x8192x512-nt-float16",
+        ),
+    ),
     "softmax": Part(
         reductions.sweep(reductions.softmax, reductions.cross_entropy),
-        (reductions.reduction(reductions.softmax, 4, 64, "on-chip"),),
+        (reduction(reductions.softmax, 4, 64, "on-chip"),),
+        ("softmax-32768x4096", "cross_entropy-2048x65536"),
     ),
-    "norms": Part(reductions.sweep(reductions.layer_norm, reductions.rms_norm)),
-    "long-rows": Part(reductions.LONG_ROWS, (reductions.reduction(reductions.row_sum, 2, 512, "long-rows"),)),
-    "launches": Part(chains.CHAINS, (chains.chain(chains.matmuls, 1),)),
-    "llama-1b": Part((prefill("1b", 512), prefill("1b", 2048))),
-    "llama-long": Part((prefill("135m", 2048),)),
-    "llama-8b": Part((prefill("8b", 512), prefill("8b", 2048))),
-    "training": Part((training("135m", 1024, _FEW_LAYERS),), (training("tiny", 4, _TINY),)),
-    "sums": Part(reductions.sweep(reductions.row_sum, reductions.residual_norm)),
-    "norm-backward": Part(reductions.sweep(reductions.layer_norm_backward)),
-    CALIBRATION: Part(calibration.CASES, calibration.REHEARSED),
+    "norms": Part(
+        reductions.sweep(reductions.layer_norm, reductions.rms_norm),
+        (reduction(reductions.rms_norm, 4, 64, "on-chip"),),
+        ("rms_norm-32768x4096",),
+    ),
+    "long-rows": Part(
+        reductions.LONG_ROWS, (reduction(reductions.row_sum, 2, 512, "long-rows"),), ("softmax-4x4194304",)
+    ),
+    "launches": Part(chains.CHAINS, (chains.chain(chains.matmuls, 1),), ("softmaxes-32",)),
+    "llama-1b": Part((prefill("1b", 512), prefill("1b", 2048)), (prefill("tiny", 5, _TINY),), models=True),
+    "llama-long": Part((prefill("135m", 2048),), (prefill("tiny", 6, _TINY),), models=True),
+    "llama-8b": Part((prefill("8b", 512), prefill("8b", 2048)), (prefill("tiny", 7, _TINY),), models=True),
+    "training": Part((training("135m", 1024, _FEW_LAYERS),), (training("tiny", 4, _TINY),), models=True),
+    "sums": Part(
+        reductions.sweep(reductions.row_sum, reductions.residual_norm),
+        (reduction(reductions.residual_norm, 4, 64, "on-chip"),),
+    ),
+    "norm-backward": Part(
+        reductions.sweep(reductions.layer_norm_backward),
+        (reduction(reductions.layer_norm_backward, 4, 64, "on-chip"),),
+        ("layer_norm_backward-32768x4096",),
+    ),
+    CALIBRATION: Part(calibration.CASES, calibration.REHEARSED, calibration.SHORT),
 }
+"""Those that have cases."""
+
+NAMES = (FORMS, NUMERICS, SANITISER, *PARTS, MAX_AUTOTUNE)
+
+_LIKE_ANOTHER = ("skinny", "norms", "llama-1b", "llama-long", "llama-8b", "sums", "norm-backward")
+REHEARSED = tuple(name for name in NAMES if name not in _LIKE_ANOTHER)
+"""Each tiny case costs seconds, so the others are rehearsed only when they are named."""
 
 
 def cases_of(names, rehearsal):

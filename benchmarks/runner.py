@@ -1,88 +1,65 @@
-"""Run a part under pytest, in a process of its own, within its time."""
+"""Take a run's stages through pools of workers, and write each result as it comes."""
 
-import contextlib
-import importlib.util
-import os
-import signal
-import subprocess
-import sys
+import itertools
 import tempfile
 import time
 
-import pytest
+from benchmarks import records
+from benchmarks.job import FAILURES, Outcome
+from benchmarks.plan import Workers
+from benchmarks.pool import Pool
 
-from benchmarks.parts import CALIBRATION
-from benchmarks.records import ROOT
-
-DEADLINE_SECONDS = 330
-"""No test starts after this, which leaves the last one time to finish."""
-LIMIT_SECONDS = 470
-"""A part that is still running is killed."""
-
-_MOST_WORKERS = 8
+_ONE_CORE_EACH = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_SANITISING = {"TRITON_INSTRUMENTATION_MODE": "consan", "CUDA_LAUNCH_BLOCKING": "1"}
+_REHEARSING = {"CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
 
-def numerics_arguments(rehearsal):
-    arguments = ["tests", "-m", "numerical or gpu"]
-    if rehearsal:
-        # The test suite runs these in the simulator already. What is left to rehearse is finding them.
-        return [*arguments, "--collect-only", "-qq"]
-    return [*arguments, "-n", str(min(os.cpu_count(), _MOST_WORKERS))] if _has_plugin("xdist") else arguments
+class Runner:
+    def __init__(self, folder, journal, workers, deadline, rehearsal):
+        """`deadline` is a reading of `time.monotonic`."""
+        self._folder, self._journal, self._workers = folder, journal, workers
+        self._deadline, self._rehearsal = deadline, rehearsal
 
+    def run(self, stages):
+        self._journal.expect([job for stage in stages for job in stage.jobs])
+        for kind, neighbours in itertools.groupby(stages, lambda stage: stage.workers):
+            with (
+                tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+                Pool(self._workers, self._environment(kind, scratch), scratch, self._deadline) as pool,
+            ):
+                for stage in neighbours:
+                    if self._seconds_left() > 0 and self._journal.due(stage.jobs):
+                        print(f"\n== {stage.title}" + " (rehearsal: not measurements)" * self._rehearsal)
+                        self._run_jobs(stage.jobs, pool)
 
-def sanitiser_arguments(rehearsal):
-    arguments = ["tests/ir/test_hopper.py", "tests/ir/test_nested.py", "-m", "numerical"]
-    return [*arguments, "--collect-only", "-qq"] if rehearsal else arguments
+    def _environment(self, kind, scratch):
+        # Empty caches make compile times true, and keep out what another device's autotuning chose.
+        caches = {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "TRITON_CACHE_DIR": f"{scratch}/triton"}
+        sanitising = _SANITISING if kind is Workers.SANITISING else {}
+        return _ONE_CORE_EACH | (_REHEARSING if self._rehearsal else caches) | sanitising
 
+    def _run_jobs(self, jobs, pool):
+        due, found, started_at = self._journal.due(jobs), [], {}
 
-def suite_arguments(parts, out, rehearsal):
-    arguments = ["benchmarks", *(f"--part={part}" for part in parts)]
-    if parts != [CALIBRATION] and _has_plugin("benchmark", "pytest_benchmark"):
-        arguments += ["--benchmark-quiet", f"--benchmark-storage={out}", "--benchmark-save=cases"]
-    return [*arguments, "--rehearse"] if rehearsal else arguments
+        def on_start(job):
+            started_at[job.key] = time.monotonic()
+            self._journal.note([job], Outcome.INTERRUPTED)  # This stands if the whole run is killed.
 
+        for done, (job, result) in enumerate(pool.run(due, on_start), 1):
+            for file, lines in itertools.groupby(result.lines, lambda pair: pair[0]):
+                records.append(self._folder / file, *(line for _, line in lines))
+            self._journal.expect(result.jobs)
+            found += result.jobs
+            seconds = round(time.monotonic() - started_at[job.key], 1)
+            self._journal.note(
+                [job], result.outcome, kernels=result.kernels, detail=result.detail, seconds=seconds
+            )
+            progress = f"[{done}/{len(due)}, {max(self._seconds_left(), 0):.0f} s left]"
+            print(f"{progress} {result.outcome}: {job.name}", flush=True)
+            if result.outcome in FAILURES:
+                print(result.detail, flush=True)
+        if found:
+            self._run_jobs(found, pool)
 
-def _has_plugin(name, module=None):
-    disabled = f"no:{name}" in os.environ.get("PYTEST_ADDOPTS", "")
-    return not disabled and importlib.util.find_spec(module or name) is not None
-
-
-def run_pytest(arguments, out, rehearsal, sanitise=False):
-    """Whether it ended in time and no test failed."""
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "benchmarks.progress",
-        f"--out={out}",
-    ]
-    command += [f"--deadline={time.time() + DEADLINE_SECONDS}", *arguments]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        if rehearsal:
-            variables = {"CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
-        else:
-            # Empty caches make compile times true, and keep out what another device's autotuning chose.
-            variables = {
-                "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
-                "TRITON_CACHE_DIR": f"{caches}/triton",
-            }
-        if sanitise:
-            variables |= {"TRITON_INSTRUMENTATION_MODE": "consan", "CUDA_LAUNCH_BLOCKING": "1"}
-        status = run_limited(command, os.environ | variables, LIMIT_SECONDS)
-    return status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-
-
-def run_limited(command, environment, limit_seconds):
-    """The exit status, or None if time ran out. The compile workers that the command started end with it."""
-    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True) as process:
-        try:
-            return process.wait(limit_seconds)
-        except subprocess.TimeoutExpired:
-            print(f"\nKilled after {limit_seconds} s. The results so far are kept.", flush=True)
-            return None
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+    def _seconds_left(self):
+        return self._deadline - time.monotonic()

@@ -1,9 +1,11 @@
-"""A run as text: each case, then each target."""
+"""A run as text: each case, then each target, then each part."""
 
 import collections
 import statistics
 
-from benchmarks import records
+from benchmarks import journal, records
+from benchmarks.job import FAILURES, Outcome
+from benchmarks.parts import NAMES
 from benchmarks.targets import TARGETS, bandwidth_share, speedup
 
 _NOT_MEASURED = "REHEARSAL: no GPU was used, and these numbers are not measurements."
@@ -18,7 +20,7 @@ def summary(*folders):
     ):
         devices[record["environment"]["device"]][record["case"]] = record
     sections = [section for cases in devices.values() for section in _device(list(cases.values()))]
-    return "\n\n".join([*sections, *_calibrations(folders), _tests(records.outcomes(*folders))])
+    return "\n\n".join([*sections, *_calibrations(folders), _parts(list(journal.read(*folders).values()))])
 
 
 def _calibrations(folders):
@@ -47,7 +49,7 @@ def _cases(cases, mode):
             (
                 case["case"],
                 f"{ours[mode]['us']:.1f}",
-                *("failed" if _failed(case, r) else f"{speedup(case, mode, r):.2f}" for r in _RIVALS),
+                *(_speedup_cell(case, mode, rival) for rival in _RIVALS),
                 f"{bandwidth_share(case, mode):.0%}" if "copy_gb_per_s" in case else "",
                 str(sum(ours["our_launches"].values())),
                 "" if ours["accurate"] else "INACCURATE",
@@ -56,11 +58,17 @@ def _cases(cases, mode):
     return _table(rows)
 
 
+def _speedup_cell(case, mode, rival):
+    if rival not in case["contenders"]:
+        return ""
+    return "failed" if _failed(case, rival) else f"{speedup(case, mode, rival):.2f}"
+
+
 def _targets(cases):
     rows = [("target", "mode", "cases", "ran ours", "geomean", "worst", "goal", "")]
     for target in TARGETS:
         covered = list(filter(target.covers, cases))
-        scored = [case for case in covered if not (_failed(case, "ours") or _failed(case, "inductor"))]
+        scored = [case for case in covered if not any(_failed(case, name) for name in ("ours", target.rival))]
         goal = f"{'worst' if target.in_every_case else 'geomean'} >= {target.goal:.2f}"
         if not scored:
             rows.append((target.name, "", "0", "", "", "", goal, "FAILED" if covered else "not run"))
@@ -94,15 +102,30 @@ def _verdict(cases, reached):
     return "met" if reached else "missed"
 
 
-def _tests(outcomes):
-    counts = collections.Counter(outcomes.values())
-    lines = ["tests: " + (", ".join(f"{count} {outcome}" for outcome, count in counts.items()) or "none ran")]
-    lines += (
-        f"{outcome}: {test}" for test, outcome in outcomes.items() if outcome in ("failed", "interrupted")
-    )
-    if counts["late"]:
-        lines.append("Late tests were not started before their part's deadline. --resume runs them.")
-    return "\n".join(lines)
+def _parts(lines):
+    by_part = {name: collections.Counter() for name in NAMES}
+    for line in lines:
+        if line["outcome"] != Outcome.COLLECTED:
+            by_part.setdefault(line["part"], collections.Counter())[line["outcome"]] += 1
+    rows = [
+        (part, journal.verdict(counts), ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+        for part, counts in by_part.items()
+        if counts
+    ]
+    text = [_table([("part", "verdict", "jobs"), *rows])]
+    if absent := [part for part, counts in by_part.items() if not counts]:
+        text.append(f"Not run: {', '.join(absent)}")
+    text += (_trouble(line) for line in lines if line["outcome"] in (*FAILURES, Outcome.INTERRUPTED))
+    if any(line["outcome"] in (Outcome.LATE, Outcome.INTERRUPTED) for line in lines):
+        text.append("--resume runs the jobs that were late or interrupted.")
+    if not all(line.get("measured", True) for line in lines):
+        text.append(_NOT_MEASURED)
+    return "\n".join(text)
+
+
+def _trouble(line):
+    kernels = f", in {' or '.join(line['kernels'])}" if line.get("kernels") else ""
+    return f"{line['outcome']}: {line['part']}: {line['test']}{kernels}"
 
 
 def _table(rows):

@@ -28,6 +28,10 @@ def _has_default_options(record):
     return not any(tag in ("launches", "barriers") or tag.startswith("gluon") for tag in record["tags"])
 
 
+def _was_autotuned(record):
+    return _has_default_options(record) and "max-autotune" in record["contenders"]
+
+
 def _compile_speedup(record, mode):
     return (
         record["contenders"]["max-autotune"]["compile_seconds"]
@@ -48,6 +52,8 @@ class Target:
     in_every_case: bool = False
     """Whether the worst case must reach the goal, or only the geometric mean."""
     modes: tuple[str, ...] = MODES
+    rival: str = "inductor"
+    """The contender without which a case cannot be scored."""
 
 
 _over_max_autotune = functools.partial(speedup, over="max-autotune")
@@ -99,9 +105,16 @@ TARGETS = (
         in_every_case=True,
     ),
     Target("default options, over Inductor", _has_default_options, speedup, 0.97, in_every_case=True),
-    Target("default options, over max-autotune", _has_default_options, _over_max_autotune, 1.0),
     Target(
-        "compile time, max-autotune's / ours", _has_default_options, _compile_speedup, 5.0, modes=(NO_GRAPH,)
+        "default options, over max-autotune", _was_autotuned, _over_max_autotune, 1.0, rival="max-autotune"
+    ),
+    Target(
+        "compile time, max-autotune's / ours",
+        _was_autotuned,
+        _compile_speedup,
+        5.0,
+        modes=(NO_GRAPH,),
+        rival="max-autotune",
     ),
     *(
         Target(f"LLaMA {tag}, over Inductor", _tagged(tag), speedup, goal, modes=(CUDA_GRAPH,))

@@ -1,13 +1,8 @@
-"""The pytest-benchmark suite: one measurement for each case, and one test for each contender in it."""
-
-import contextlib
-import datetime
+"""The pytest-benchmark suite: it plays back a run's samples, for that plugin's tables and files."""
 
 import pytest
 
-from benchmarks import device, records
-from benchmarks.measure import CONTENDERS, measure
-from benchmarks.rehearsal import stand_in_cuda
+from benchmarks import records
 
 
 class _Playback:
@@ -30,26 +25,10 @@ class _Playback:
 _CLOCK = _Playback()
 
 
-@pytest.fixture(scope="module")
-def record(case, pytestconfig):
-    rehearsal = pytestconfig.getoption("rehearse")
-    with stand_in_cuda() if rehearsal else contextlib.nullcontext():
-        record = measure(case, rehearsal) | {"environment": device.environment()}
-    record |= {"measured": not rehearsal, "at": datetime.datetime.now(datetime.UTC).isoformat("T", "seconds")}
-    records.append(pytestconfig.getoption("out") / records.CASES, record)
-    return record
-
-
 @pytest.mark.benchmark(timer=_CLOCK.now)
 @pytest.mark.parametrize("mode", records.MODES)
-@pytest.mark.parametrize("contender", CONTENDERS)
-def test_case(record, contender, mode, request):
-    result = record["contenders"][contender]
-    if "failure" in result:
-        pytest.fail(result["failure"], pytrace=False)
-    if contender == "ours":
-        assert result["accurate"], result["errors"]
-    if request.config.pluginmanager.hasplugin("benchmark"):
-        benchmark, samples_us = request.getfixturevalue("benchmark"), result[mode]["samples_us"]
-        benchmark.group = f"{record['case']}, {mode}" + ("" if record["measured"] else " (not measurements)")
-        benchmark.pedantic(_CLOCK.advance, (iter(samples_us),), rounds=len(samples_us))
+def test_case(record, contender, mode, benchmark):
+    samples_us = record["contenders"][contender][mode]["samples_us"]
+    benchmark.group = f"{record['case']}, {mode}" + ("" if record["measured"] else " (not measurements)")
+    benchmark.pedantic(_CLOCK.advance, (iter(samples_us),), rounds=len(samples_us))
+    assert 1e6 * benchmark.stats["median"] == pytest.approx(record["contenders"][contender][mode]["us"])

@@ -69,4 +69,6 @@ def _claimed(cases):
 
 CASES = _claimed(itertools.chain.from_iterable(itertools.zip_longest(*_GROUPS)))
 """The groups take turns, so that a run that is cut short has some of each."""
+SHORT = tuple(case.name for case in CASES[: 2 * len(_GROUPS)])
+"""Two of each group."""
 REHEARSED = _claimed([matmul(plain, 16, 16, 64)])

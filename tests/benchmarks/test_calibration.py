@@ -24,9 +24,9 @@ def test_the_spread_has_the_models_choice_and_every_shape_of_tile():
     assert len(spread) < len(everything)
 
 
-def test_a_case_yields_what_the_fit_reads(tmp_path):
+def test_a_case_yields_what_the_fit_reads(tmp_path, link):
     with stand_in_cuda():
-        for record in calibration.calibrate(REHEARSED[0], rehearsal=True):
+        for record in calibration.calibrate(REHEARSED[0], rehearsal=True, link=link):
             context = {"measured": True, "environment": {"device": "h100"}}
             records.append(tmp_path / records.CALIBRATION, record | context)
     library, *ours = timings.read([tmp_path])["h100"]
@@ -35,10 +35,10 @@ def test_a_case_yields_what_the_fit_reads(tmp_path):
     assert {timing.problem for timing in ours} == {library.problem}
 
 
-def test_a_reduction_is_timed_under_its_own_schedule():
+def test_a_reduction_is_timed_under_its_own_schedule(link):
     case = replace(reductions.reduction(reductions.softmax, 4, 64), options={"claim": "all"})
     with stand_in_cuda():
-        [record] = calibration.calibrate(case, rehearsal=True)
+        [record] = calibration.calibrate(case, rehearsal=True, link=link)
     assert (record["kind"], record["problem"]["columns"], record["choice"]["streamed"]) == (
         "reduction",
         64,
@@ -46,14 +46,15 @@ def test_a_reduction_is_timed_under_its_own_schedule():
     )
 
 
-def test_a_wrong_kernel_is_not_timed():
+def test_a_wrong_kernel_is_not_timed(link):
     def kernels(*arguments):
         problem, runs = real(*arguments)
         return problem, dict.fromkeys(runs, lambda *tensors: torch.nn.init.ones_(tensors[-1]))
 
-    real = calibration._kernels
+    real = calibration.kernels_of
     with (
-        mock.patch.object(calibration, "_kernels", kernels),
+        stand_in_cuda(),
+        mock.patch.object(calibration, "kernels_of", kernels),
         pytest.raises(AssertionError, match="disagrees"),
     ):
-        list(calibration.calibrate(REHEARSED[0], rehearsal=True))
+        list(calibration.calibrate(REHEARSED[0], rehearsal=True, link=link))

@@ -12,8 +12,10 @@ from inductor_ext.report import accuracy
 CASES = cases_of(PARTS, rehearsal=False)
 
 
-def test_names_are_unique():
-    assert len({case.name for case in CASES}) == len(CASES)
+@pytest.mark.parametrize("rehearsal", [False, True])
+def test_names_are_unique(rehearsal):
+    cases = cases_of(PARTS, rehearsal)
+    assert len({case.name for case in cases}) == len(cases)
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -35,4 +37,6 @@ def test_every_reduction_is_one_graph_and_has_a_float64_reference(fn):
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_every_target_has_cases(target):
-    assert any(target.covers({"tags": case.tags, "contenders": {"ours": {}}}) for case in CASES)
+    assert any(
+        target.covers({"tags": case.tags, "contenders": {"ours": {}, "max-autotune": {}}}) for case in CASES
+    )

@@ -57,3 +57,11 @@ def test_a_case_that_we_failed_to_compile_keeps_its_targets_from_being_met(score
     broken = record("b", "unaligned", 1.0)
     broken["contenders"]["ours"] = {"failure": "a traceback"}
     assert scores("unaligned", record("a", "unaligned", 50.0), broken) == [("2.00", "2.00", "FAILED")]
+
+
+def test_a_case_without_max_autotune_is_left_out_of_that_target_alone(scores):
+    quick = record("quick", "unaligned", 25.0)
+    del quick["contenders"]["max-autotune"]
+    cases = quick, record("full", "unaligned", 100.0)
+    assert scores("default options, over max-autotune", *cases) == [("1.00", "1.00", "met")]
+    assert scores("unaligned") == [("2.00", "1.00", "met")]
