@@ -211,7 +211,7 @@ class Neighbourhood:
         inputs = self.inputs(members)
         last = max(inputs, default=self.anchor)
         reached: set[Node] = set()
-        stack = [node]
+        stack = list(members)  # What the node brings as an input may come from any of them.
         while stack:
             fresh = {user for user in stack.pop().users if not last < user} - reached
             reached |= fresh

@@ -5,7 +5,17 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
-from tests.support.harness import DEVICE, F32, assert_accurate, check, compiled, launches, meta, randn
+from tests.support.harness import (
+    DEVICE,
+    F32,
+    assert_accurate,
+    check,
+    compiled,
+    in_float64,
+    launches,
+    meta,
+    randn,
+)
 from tests.support.wrappers import inductors_kernels
 
 pytestmark = pytest.mark.numerical
@@ -199,3 +209,15 @@ def test_what_would_cost_a_launch_that_inductor_saves_is_declined(fn, columns, r
     assert not report.kernels
     assert all(reason in declined.reason for declined in report.declined[:1])
     assert report.declined
+
+
+def test_a_column_sum_stays_out_of_a_region_whose_result_it_waits_for():
+    def fn(x, y):
+        total = x + y
+        return total.square().sum(1), total.unsqueeze(1).logsumexp(0)
+
+    args = randn(40, 2), randn(40, 2)
+    with launches() as seen:
+        got = compiled(fn)(*args)
+    assert len(seen) > 1
+    assert_accurate(got, fn(*args), in_float64(fn, args))
