@@ -36,6 +36,17 @@ def _is_ours(node: Node) -> bool:
     return (node.all_input_nodes[0] if node.target is operator.getitem else node).target is op.LAUNCH
 
 
+def _dependants(nodes: Iterable[Node], before: Node) -> set[Node]:
+    """All that reads these nodes, directly or not, up to some point of the graph."""
+    found: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        fresh = {user for user in pending.pop().users if user < before} - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
 class Surgeon:
     def __init__(self, graph: Graph, is_pure: Callable[[Node], bool]) -> None:
         """`is_pure` tells which of the graph's own nodes may be dropped once nothing reads them."""
@@ -114,17 +125,13 @@ class Surgeon:
 
     def replace(self, old: Sequence[Node], new: Sequence[Node]) -> None:
         """Redirect readers, drop what has become dead, and move readers that now come too early."""
+        last = max(new)
+        if not _dependants(old, before=last.next).isdisjoint(new):
+            raise ValueError(f"the replacement of {old} depends on them")  # A cycle could not be undone.
         for before, after in zip(old, new, strict=True):
             before.replace_all_uses_with(after)
         self.erase_unused(old)
-        last = max(new)
-        early: set[Node] = set()
-        pending = list(new)
-        while pending:
-            fresh = {user for user in pending.pop().users if user < last} - early
-            early |= fresh
-            pending += fresh
-        for node in sorted(early, reverse=True):
+        for node in sorted(_dependants(new, before=last), reverse=True):
             last.append(node)
 
     def erase_unused(self, nodes: Iterable[Node]) -> None:
