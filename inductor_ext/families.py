@@ -68,6 +68,9 @@ _HOPPER = replace(
     FAMILIES["matmul"],
     candidates=hopper.candidates,
     shrink=hopper.shrink,
+    estimate=lambda problem, schedule, target: cost.estimate(
+        problem, schedule.tile, target, main_loop="ring"
+    ),
     build=build_hopper_matmul,
     safer=lambda problem, schedule, target: None,
 )

@@ -1,12 +1,14 @@
 """Hopper's persistent matmul: its values, and the instructions that it compiles to."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
+from schedules import Matmul, predict_us
 from schedules.target import target_named
 from tests.support.harness import BF16, DEVICE, F32, OPTIONS, check, compiled, languages, meta, randn, weight
 
@@ -125,3 +127,13 @@ def test_where_it_applies(target, dtype, precision, language):
 def test_it_is_not_chosen_unasked():
     [kernel] = explain(F.linear, (meta(4096, 4096), meta(4096, 4096)), options=OPTIONS).kernels
     assert kernel.language == "triton"
+
+
+def test_the_ring_is_priced_under_its_own_speed_limit(monkeypatch):
+    h100, options = target_named("h100"), {"gluon": True, "claim": "all"}
+    slow_ring = replace(h100, rates=replace(h100.rates, ring_speed_share=0.25))
+    monkeypatch.setattr("inductor_ext.pipeline.target_for", lambda chip: slow_ring)
+    [kernel] = explain(F.linear, (meta(2048, 2048), meta(2048, 2048)), options=options).kernels
+    library_us = predict_us(Matmul(2048, 2048, 2048, b_strides=(1, 2048)), None, h100)
+    assert kernel.language == "gluon"
+    assert kernel.predicted_us == pytest.approx(4 * library_us, rel=0.02)
