@@ -21,6 +21,8 @@ Bound = Literal["compute", "memory", "launch"]
 _MAIN_LOOPS = get_args(MainLoop)
 _POWER_LIMIT_ORDER = 16
 """The clock only drops close to the limit."""
+_DRAIN_US = 0.07
+"""From a step's last wgmma until its wait returns: some 128 cycles. No recording has it, so it is a guess."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ def times_us(work: Work, rates: Rates) -> tuple[float, float]:
 
     # One step of one block, on each unit of its multiprocessor.
     multiply_us = step.peak_us
-    shared_us = step.shared_bytes / (rates.shared_gb_per_s_per_multiprocessor * 1e3)
+    shared_bytes_per_us = rates.shared_gb_per_s_per_multiprocessor * 1e3
+    shared_us = step.shared_bytes / shared_bytes_per_us
     issue_us = _issue_ns(work, rates) / 1e3 + step.prologue_us
     loaded_bytes = a.sector_bytes + b.sector_bytes
     requested_bytes = loaded_bytes + rates.l2_partial_line_cost * (a.line_bytes + b.line_bytes - loaded_bytes)
@@ -92,7 +95,9 @@ def times_us(work: Work, rates: Rates) -> tuple[float, float]:
     miss_share = smaller(missed_bytes / (grid.steps * loaded_bytes), 1)
     latency_us = rates.load_latency_us * (miss_share + (1 - miss_share) * rates.l2_latency_share)
     latency_us += (a.scalar_loads + b.scalar_loads) * rates.scalar_load_us
-    own_us = rates.step_us + (larger(multiply_us, shared_us) + issue_us) * step.idle_factor
+    # An awaited step hides neither its wgmmas' latency nor the next A's way into registers.
+    stalled_us = step.awaited * (_DRAIN_US + step.a_shared_bytes / shared_bytes_per_us)
+    own_us = rates.step_us + stalled_us + (larger(multiply_us, shared_us) + issue_us) * step.idle_factor
     trip_us = latency_us + feed_us + own_us * larger(step.serial, rates.stage_hold_share)
     step_us = overlapped(larger(own_us, feed_us), trip_us / step.in_flight, order)
 

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from schedules import footprint
-from schedules.matmul import Matmul, NothingFits, Tile, instruction_for
+from schedules.matmul import Matmul, NothingFits, Tile, awaits_steps, instruction_for
 from schedules.target import Instruction, Target
 from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, VECTOR_BYTES, ceil_div
 
@@ -56,6 +56,10 @@ class Step(NamedTuple):
     """How many steps ahead the loads run."""
     serial: float
     """1 if a step's loads wait for the last step's arithmetic, and otherwise 0."""
+    awaited: float
+    """1 if the block waits for a step's wgmmas before it touches the next step's A, and otherwise 0."""
+    a_shared_bytes: float
+    """What the warps read of A from shared memory."""
 
 
 class Ending(NamedTuple):
@@ -170,17 +174,19 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
     a_elements, b_elements = block_m * block_k, block_n * block_k
     shared_bytes = a_elements * a_item + b_elements * b_item
     a_reads = b_reads = 1
-    fma_operands = 0.0
+    fma_operands, a_shared_bytes = 0.0, 0
     if instruction.asynchronous:
         # Each slab of rows reads all of B, and groups of warps that share a slab each read its A.
         slabs = block_m // instruction.shape[0]
         a_copies = max(warps // instruction.warps // slabs, 1)
-        shared_bytes += (a_elements * a_copies + b_elements * slabs) * ITEM_BYTES[dtype]
+        a_shared_bytes = a_elements * a_copies * ITEM_BYTES[dtype]
+        shared_bytes += a_shared_bytes + b_elements * slabs * ITEM_BYTES[dtype]
     elif fma:
         fma_operands = warps * block_k * math.sqrt(block_m * block_n / (warps * target.chip.warp_size))
     else:
         b_reads, a_reads = _warp_grid(block_m, block_n, warps)
-        shared_bytes += a_elements * a_item * a_reads + b_elements * b_item * b_reads
+        a_shared_bytes = a_elements * a_item * a_reads
+        shared_bytes += a_shared_bytes + b_elements * b_item * b_reads
 
     a_restaged, b_restaged = footprint.restaged(problem, instruction)
     restaged = a_elements * a_restaged + b_elements * b_restaged
@@ -202,6 +208,8 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
         max(_SCHEDULERS / warps, 1),
         1 if serial else tile.stages - 1,
         serial,
+        awaits_steps(problem, instruction),
+        a_shared_bytes,
     )
 
 

@@ -142,3 +142,14 @@ def test_only_timed_models_count_as_fitted():
 def test_a_target_borrows_only_what_it_does_not_state():
     h200 = target_named("h200").rates
     assert (h200.dram_gb_per_s, h200.warp_step_ns) == (4800, H100.rates.warp_step_ns)
+
+
+def test_waiting_for_each_step_slows_wgmma_and_no_other_instruction():
+    def slowdown(problem, tile, target):
+        return predict_us(replace(problem, awaited=True), tile, target) / predict_us(problem, tile, target)
+
+    square, large = linear(4096, 4096, 4096), Tile(128, 256, 64, 3, 8)
+    assert 1.1 < slowdown(square, large, "h100") < 1.5
+    assert slowdown(square, large, "a100") == 1
+    assert slowdown(square, None, "h100") == 1
+    assert slowdown(square, Tile(32, 64, 64, 3, 4), "h100") == 1  # mma.sync
