@@ -12,14 +12,15 @@ from schedules.fitting import deduce
 from schedules.matmul import Epilogue
 from schedules.planning import Unfused, plan_library, plan_ours, worth_taking
 from schedules.target import target_named
-from tests.support.recordings import RECORDED_TARGETS, SAMPLE
+from tests.support.recordings import LARGE_WEIGHTS, RECORDED_TARGETS, SAMPLE
 
 RECORDED = read([SAMPLE])
 H100 = target_named("h100")
 
 
 def ratios(name, large):
-    timings = [each for each in RECORDED[name] if each.has_large_weight == large]
+    recorded = read([LARGE_WEIGHTS]) if large else RECORDED
+    timings = [each for each in recorded[name] if each.has_large_weight == large]
     return [predict_us(each.problem, None, name) / each.us for each in timings]
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from schedules.target_files import DIGESTS, TargetFileError, write_digests
 
 SHIPPED = Path(schedules.__file__).parent / "targets"
 RELEASED = Path(__file__).parent.parent / "data" / "targets-0.1.0"
-MINE = (SHIPPED / "rtx4090.toml").read_text(encoding="utf-8").replace('"rtx4090"', '"mine"')
+UNCOMMENTED = re.sub(r"(?m)^#.*\n", "", (SHIPPED / "rtx4090.toml").read_text(encoding="utf-8"))
+MINE = UNCOMMENTED.replace('"rtx4090"', '"mine"')
 
 
 @pytest.fixture
