@@ -13,6 +13,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language import str_to_ty
+from triton.runtime.cache import FileCacheManager
 
 from inductor_ext.emit.source import Parameter, Source
 from schedules.target import Chip
@@ -32,10 +33,18 @@ arrival and after the wait for a store. The core tests find them in the PTX."""
 _KNOBS_LOCK = threading.Lock()
 
 
+class _AlwaysMissing(FileCacheManager):
+    """Triton 3.6 reads an entry's list of files even if it is to compile anew, and fails on a damaged one."""
+
+    def get_group(self, filename: str) -> None:
+        return None
+
+
 @contextlib.contextmanager
 def replacing_cache_entries() -> Iterator[None]:
-    with _KNOBS_LOCK, triton.knobs.compilation.scope():
+    with _KNOBS_LOCK, triton.knobs.compilation.scope(), triton.knobs.cache.scope():
         triton.knobs.compilation.always_compile = True
+        triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or _AlwaysMissing
         yield
 
 
