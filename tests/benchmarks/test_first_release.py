@@ -46,7 +46,7 @@ def test_the_fit_reads_its_calibration(folder, tmp_path, capsys):
     as_if_measured = {"measured": True, "environment": {"device": "NVIDIA H100 80GB HBM3"}}
     lines = [line | as_if_measured for line in records.read(folder / records.CALIBRATION)]
     # The fit holds some shapes out, so it needs several.
-    resized = [line | {"problem": line["problem"] | {"m": 16 * m}} for line in lines for m in range(1, 9)]
+    resized = [line | {"problem": line["problem"] | {"n": 16 * n}} for line in lines for n in range(1, 17)]
     records.append(tmp_path / records.CALIBRATION, *resized)
     assert fit.main([str(tmp_path)]) == 0
     assert "16-bit" in capsys.readouterr().out

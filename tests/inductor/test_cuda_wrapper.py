@@ -46,6 +46,12 @@ def attention(grad, masked):
     return fn, (randn(2, 16, 64).requires_grad_(grad), weight(64, 192), weight(64, 64), mask)
 
 
+def activated_attention(grad):
+    """With an epilogue, so that one matmul is ours by default."""
+    fn, args = attention(grad, masked=False)
+    return lambda *args: fn(*args).tanh(), args
+
+
 def wide_rows(grad):
     """Inductor's kernels on both sides of ours. Indexing by a tensor stays out of any region."""
 
@@ -126,7 +132,7 @@ def test_our_outputs_are_freed_and_reused():
 @pytest.mark.core
 @pytest.mark.parametrize("grad", [False, True])
 def test_reduce_overhead_puts_each_pass_in_one_cuda_graph(grad):
-    run = accurate(attention, grad, False, mode="reduce-overhead")
+    run = accurate(activated_attention, grad, mode="reduce-overhead")
     graphs = {(launch.backward, launch.cuda_graph) for launch in run.launches}
     assert {"ours", "extern"} <= set(kinds(run))
     assert len(graphs) == 1 + grad

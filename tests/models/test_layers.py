@@ -1,6 +1,7 @@
-"""What one more layer costs at SmolLM2-135M's sizes, on the stand-in H100 with default options."""
+"""What one more layer costs at SmolLM2-135M's sizes, on the stand-in H100."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -57,27 +58,34 @@ def counting_only():
         yield
 
 
-def count_launches(build, *args):
-    fn, tokens, *_ = build(*args)
+def count_launches(build, layers, claim):
+    fn, tokens, *_ = build(layers)
     with stand_in.recording() as recorded, counting_only(), torch.no_grad():
-        torch.compile(fn, backend="inductor_ext", fullgraph=True)(tokens)
+        torch.compile(fn, backend="inductor_ext", options={"claim": claim}, fullgraph=True)(tokens)
     return len(recorded.launches)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-def test_a_llama_layer_takes_five_launches(dtype):
-    two, three = (stand_in.call(count_launches, prefill, llama, layers, dtype) for layers in (2, 3))
-    assert three - two == 5
+def launches_of_a_layer(build, claim):
+    """`build(layers)` gives the function and its tokens."""
+    two, three = (stand_in.call(count_launches, build, layers, claim) for layers in (2, 3))
+    return three - two
+
+
+@pytest.mark.parametrize(
+    ("claim", "dtype", "launches"), [("all", BF16, 5), ("all", F16, 5), ("faster", BF16, 7)]
+)
+def test_the_launches_of_a_llama_layer(claim, dtype, launches):
+    """By default the output and down projections stay with the library, so no norm folds into them."""
+    assert launches_of_a_layer(functools.partial(prefill, llama, dtype=dtype), claim) == launches
 
 
 def test_a_layer_with_layer_norm_and_a_plain_mlp_takes_at_most_seven():
-    two, three = (stand_in.call(count_launches, prefill, gpt2, layers, BF16) for layers in (2, 3))
-    assert 0 < three - two <= 7
+    assert 0 < launches_of_a_layer(functools.partial(prefill, gpt2, dtype=BF16), "faster") <= 7
 
 
-def test_a_layer_decodes_a_token_in_at_most_eight_launches():
-    two, three = (stand_in.call(count_launches, decode, layers) for layers in (2, 3))
-    assert 0 < three - two <= 8
+@pytest.mark.parametrize(("claim", "most"), [("all", 8), ("faster", 10)])
+def test_the_launches_of_a_layer_that_decodes_a_token(claim, most):
+    assert 0 < launches_of_a_layer(decode, claim) <= most
 
 
 @torch.no_grad()

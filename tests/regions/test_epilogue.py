@@ -6,7 +6,18 @@ import torch.nn.functional as F
 
 from inductor_ext import explain
 from inductor_ext.regions.region import Apply
-from tests.support.harness import BF16, DEVICE, F32, check, compiled, launches, meta, randn, weight
+from tests.support.harness import (
+    BF16,
+    DEVICE,
+    F32,
+    check,
+    compiled,
+    keeps_round_trips,
+    launches,
+    meta,
+    randn,
+    weight,
+)
 from tests.support.wrappers import inductors_kernels
 
 pytestmark = pytest.mark.numerical
@@ -90,10 +101,11 @@ def test_a_long_chain_is_cut_at_the_limit():
             y = y.abs() - 0.25
         return y
 
-    [kernel] = explain(fn, (meta(32, 32), meta(32, 32))).kernels
+    [kernel] = explain(fn, (meta(32, 32), meta(32, 32)), options={"claim": "all"}).kernels
     assert 32 < kernel.source.count("tl.abs") <= 64
 
 
+@keeps_round_trips
 def test_an_explicit_narrowing_cast_rounds():
     x, w = randn(16, 32, dtype=F32), weight(32, 16, F32)
     with launches() as seen:

@@ -8,7 +8,18 @@ import torch.nn.functional as F
 
 import inductor_ext
 from inductor_ext.errors import InvarianceWarning
-from tests.support.harness import BF16, F16, F32, check, compiled, launches, meta, randn, weight
+from tests.support.harness import (
+    BF16,
+    F16,
+    F32,
+    check,
+    compiled,
+    keeps_round_trips,
+    launches,
+    meta,
+    randn,
+    weight,
+)
 
 ROWS = (1, 2, 9, 130, 1000)
 
@@ -55,7 +66,11 @@ def test_a_bias_is_added_alike_whether_or_not_the_batch_is_contiguous(tokens):
     assert len(seen) == 2
 
 
-@pytest.mark.parametrize(("dtype", "narrow"), [(F32, torch.int32), (F32, BF16), (F16, torch.int8)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "narrow"),
+    [(F32, torch.int32), pytest.param(F32, BF16, marks=keeps_round_trips), (F16, torch.int8)],
+    ids=str,
+)
 def test_the_users_own_cast_before_a_bias_still_rounds(dtype, narrow):
     def fn(x, w, bias):
         return (x @ w).to(narrow).to(dtype) + bias

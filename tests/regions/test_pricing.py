@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from inductor_ext import explain, pipeline
 from inductor_ext.regions.region import Swap
@@ -30,7 +31,8 @@ def test_two_tables_from_one_launch_do_not_outweigh_a_rotation():
 def test_no_kernel_reads_a_wide_copy_that_inductor_would_not_have_made(claim):
     args = meta(16, 4096, dtype=BF16), meta(14336, 4096, dtype=torch.float8_e4m3fn), meta(14336, 1, dtype=F32)
     report = explain(lambda x, w, s: F.linear(x, (w.float() * s).bfloat16()), args, options={"claim": claim})
-    assert report.kernels or report.declined
+    [decided] = report.kernels if claim == "all" else report.declined
+    assert decided.inductors_us < 50  # The product alone: both sides read the same bfloat16 copy.
     assert not any("float32[14336, 4096]" in kernel.source for kernel in report.kernels)
 
 
@@ -60,6 +62,17 @@ def test_a_claim_is_weighed_again_on_the_kernel_that_was_built():
     [planned], [declined] = plan().kernels, shrunk.declined
     assert not shrunk.kernels
     assert planned.predicted_us < declined.inductors_us < declined.ours_us
+
+
+def test_no_projection_of_llama_7b_is_taken_at_a_loss():
+    with torch.device("meta"):
+        config = transformers.LlamaConfig(num_hidden_layers=1, hidden_size=4096, intermediate_size=11008)
+        model = transformers.AutoModel.from_config(config, dtype=F16).requires_grad_(False)
+    report = explain(model, (meta(1, 2048, dtype=torch.int64),), {"use_cache": False})
+    assert all(x.predicted_us <= x.inductors_us for x in report.kernels if x.kind == "matmul")
+    for name in ("q_proj", "k_proj", "v_proj"):
+        [declined] = (each for each in report.declined if name in each.source_line)
+        assert declined.ours_us > declined.inductors_us
 
 
 def cast_siblings():

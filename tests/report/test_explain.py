@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from inductor_ext import explain
 from tests.support.harness import check, launches, meta, randn, weight
 
+ALL = {"claim": "all"}
+
 
 def layer(x, w):
     return (x @ w).relu()
@@ -54,7 +56,7 @@ def test_nothing_runs_or_changes_across_a_graph_break():
 
     before = x.clone()
     with launches() as seen:
-        report = explain(fn, (x,), {"scale": 2})
+        report = explain(fn, (x,), {"scale": 2}, options=ALL)
     assert ["tanh" in kernel.name for kernel in report.kernels] == [True, False]
     assert not seen
     assert counter == 0
@@ -73,8 +75,8 @@ def test_a_backward_pass_is_reported_when_it_is_called(device):
         y = linear(x)
         y.backward(y.detach())
 
-    assert len(explain(linear, (x,)).kernels) == 1
-    assert len(explain(step, (x,)).kernels) == 3
+    assert len(explain(linear, (x,), options=ALL).kernels) == 1
+    assert len(explain(step, (x,), options=ALL).kernels) == 3
     assert linear.weight.grad is None
     assert x.grad is None
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from inductor_ext.report import accuracy, llama
-from tests.support.harness import DEVICE, assert_accurate, languages, launches
+from tests.support.harness import DEVICE, assert_accurate, compiled, languages, launches
 
 
 def toy():
@@ -12,10 +12,10 @@ def toy():
 
 @pytest.mark.core
 @pytest.mark.numerical
-def test_by_default_every_linear_layer_of_the_toy_runs_in_our_kernels():
+def test_with_claim_all_every_linear_layer_of_the_toy_runs_in_our_kernels():
     model, tokens = toy()
     with launches() as seen:
-        logits = torch.compile(model, backend="inductor_ext", options={"simulate": "h100"})(tokens)
+        logits = compiled(model)(tokens)
     linear_layers = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
     assert sum(len(spec.region.dots) for spec in seen) == linear_layers == 22
     # The first norm reads the embedding. Each layer has four launches beside attention.
@@ -24,12 +24,20 @@ def test_by_default_every_linear_layer_of_the_toy_runs_in_our_kernels():
 
 
 @pytest.mark.numerical
+def test_by_default_q_k_v_gate_and_up_of_each_of_the_toys_layers_run_in_our_kernels():
+    model, tokens = toy()
+    with launches() as seen:
+        logits = compiled(model, claim="faster")(tokens)
+    products = [len(spec.region.dots) for spec in seen]
+    assert products.count(3) == products.count(2) == llama.SIZES["toy"].layers
+    assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
+
+
+@pytest.mark.numerical
 def test_the_toy_in_gluon():
     model, tokens = toy()
     with languages() as seen:
-        logits = torch.compile(model, backend="inductor_ext", options={"simulate": "h100", "gluon": True})(
-            tokens
-        )
+        logits = compiled(model, gluon=True)(tokens)
     assert seen.count("gluon") == 4  # The output projections and the head, which have one plain product.
     assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
 

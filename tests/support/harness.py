@@ -3,15 +3,20 @@
 import contextlib
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext.emit.source import Source
+from inductor_ext import kernel
 from inductor_ext.kernel import Kernel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = {"simulate": "h100", "claim": "all"}
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+keeps_round_trips = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="Inductor may drop a cast to 16 bits and back before our pass runs"
+)
 
 
 def randn(*shape, dtype=F16, std=1.0):
@@ -45,14 +50,18 @@ def launches():
 
 @contextlib.contextmanager
 def languages():
-    """Collects the language of each kernel that is made ready for a launch."""
-    seen, call = [], Source.call
+    """Collects the language of each kernel that is launched."""
+    seen = []
 
-    def noted(self, sizes):
-        seen.append(self.language)
-        return call(self, sizes)
+    def noting(start):
+        def noted(source, *rest):
+            seen.append(source.language)
+            return start(source, *rest)
 
-    with mock.patch.object(Source, "call", noted), mock.patch("inductor_ext.kernel._REMEMBERED_LAUNCHES", 0):
+        return noted
+
+    starts = {name: noting(getattr(kernel, name)) for name in ("simulate", "device_launch")}
+    with mock.patch.multiple(kernel, _REMEMBERED_LAUNCHES=0, **starts):
         yield seen
 
 

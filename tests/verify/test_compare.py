@@ -40,9 +40,9 @@ PROGRAMS = {
 def verified(monkeypatch):
     names = []
 
-    def counted(spec, *rest):
-        names.append(spec.name)
-        compare.run_verified(spec, *rest)
+    def counted(name, *rest):
+        names.append(name)
+        compare.run_verified(name, *rest)
 
     monkeypatch.setattr(kernel, "run_verified", counted)
     return names
@@ -81,14 +81,14 @@ def test_only_the_first_call_is_checked(verified):
 @pytest.mark.parametrize("box", [256, 1 << 22])
 @pytest.mark.parametrize("name", ["gelu", "rotary", "head norm", "softmax", "layer norm"])
 def test_one_element_that_is_a_thousandth_off_is_caught(name, box, monkeypatch):
-    def with_a_fault(spec, launch, tensors, sizes):
+    def with_a_fault(kernel_name, region, launch, tensors, sizes):
         def faulty():
             launch()
             last_row = tensors[-1].view(37, -1)[-1]
             last_row[last_row.abs().argmax()] *= 1.01 if name == "layer norm" else 1.001
 
-        compare.run_verified(spec, launch, tensors, sizes)
-        compare.run_verified(spec, faulty, tensors, sizes)
+        compare.run_verified(kernel_name, region, launch, tensors, sizes)
+        compare.run_verified(kernel_name, region, faulty, tensors, sizes)
 
     monkeypatch.setattr(kernel, "run_verified", with_a_fault)
     monkeypatch.setattr(compare, "_BOX_ELEMENTS", box)
