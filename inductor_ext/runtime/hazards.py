@@ -36,7 +36,9 @@ def wgmma_fault(compiled: Any, cubin: str) -> str | None:
     if _refills_a_stage(compiled):
         return REFILLS_A_STAGE
     command = [knobs.nvidia.nvdisasm.path, "--print-code", cubin]
-    return fault_in_sass(subprocess.run(command, capture_output=True, text=True, check=True).stdout, ptx)
+    fault = fault_in_sass(subprocess.run(command, capture_output=True, text=True, check=True).stdout, ptx)
+    # Triton's sanitiser adds calls, beside which ptxas serialises. Such a binary need not be fast.
+    return None if fault == SERIALISED and compiled.metadata.instrumentation_mode else fault
 
 
 def fault_in_sass(sass: str, ptx: str) -> str | None:

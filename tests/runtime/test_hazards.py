@@ -6,9 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from triton.backends.nvidia import compiler as nvidia
 
-from inductor_ext import explain
+from inductor_ext import explain, pipeline
 from inductor_ext.emit.source import Parameter, Source
 from inductor_ext.families import FAMILIES
 from inductor_ext.runtime import hazards
@@ -132,3 +133,14 @@ def test_such_a_kernel_stops_at_an_index_past_the_end():
     args = randn(70, 64), torch.arange(64) + 7, randn(64, 64), weight(64, 64)
     with pytest.raises(RuntimeError, match="index out of bounds"):
         compiled(written_at, gluon=True)(*args)
+
+
+def test_the_sanitisers_calls_do_not_get_a_kernel_declined():
+    pipeline._resources.cache_clear()
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.instrumentation_mode = "consan"
+        report = explain(torch.mm, (meta(64, 136), meta(136, 72)), options={"gluon": True, "claim": "all"})
+    pipeline._resources.cache_clear()
+    [kernel] = report.kernels
+    assert kernel.language == "gluon"
+    assert "__assertfail" in kernel.assembly
