@@ -12,10 +12,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import IMPORTED_AT, journal, parts, plan, records
-from benchmarks.export import export
-from benchmarks.rehearsal import Rehearsal
-from benchmarks.runner import Runner
+from benchmarks import IMPORTED_AT, parts, records
+from benchmarks.run import journal, plan
+from benchmarks.run.export import export
+from benchmarks.run.rehearsal import Rehearsal
+from benchmarks.run.runner import Runner
 from benchmarks.summary import summary
 
 _TIME_LIMIT_SECONDS = 540

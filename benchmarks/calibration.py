@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from benchmarks import ahead, device, watch
 from benchmarks.case import Case
-from benchmarks.timings import Choice, Problem, to_record
-from benchmarks.worker import Link
+from benchmarks.fitting.timings import Choice, Problem, to_record
+from benchmarks.run import ahead, device, watch
+from benchmarks.run.worker import Link
 from inductor_ext import pipeline
-from inductor_ext.families import FAMILIES, Schedule
-from inductor_ext.regions.op import Spec
-from inductor_ext.report.timing import time_interleaved
+from inductor_ext.cli.timing import time_interleaved
+from inductor_ext.region.op import Spec
 from inductor_ext.runtime.launch import device_launch
 from inductor_ext.runtime.resources import read_resources
 from inductor_ext.runtime.toolchain import compile_source
 from inductor_ext.simulate.launch import simulate
+from inductor_ext.strategies import Schedule
 from schedules.copy import Copy
 from schedules.fitting import candidates
 from schedules.matmul import Matmul, MatmulSchedule
@@ -78,14 +78,12 @@ def kernels_of(spec: Spec, gpu: int, most: int = _MOST_SCHEDULES) -> tuple[Probl
 
     This is the only function that builds and launches kernels without the backend's own choice.
     """
-    family, target = FAMILIES[spec.region.kind], target_for(spec.chip)
-    variant = pipeline.traced_variant(spec)
-    sizes = variant.arguments(spec.hints)
-    problem = family.describe(variant.region, sizes, False)
-    schedules = [pipeline.build(spec, variant, spec.hints).schedule]
+    variant, target = pipeline.traced_variant(spec), target_for(spec.chip)
+    sizes, built = variant.arguments(spec.hints), pipeline.build(spec, variant, spec.hints)
+    problem, schedules = built.strategy.describe(variant.region, sizes, False), [built.schedule]
     if isinstance(problem, Matmul):
         schedules = list(dict.fromkeys([*schedules, *spread(problem, target)]))[:most]
-    sources = [pipeline.write(spec, variant, family, schedule)[0] for schedule in schedules]
+    sources = [pipeline.write(spec, variant, built.strategy, schedule)[0] for schedule in schedules]
     resources = [read_resources(compile_source(source, spec.chip)) for source in sources]
 
     def runner(source: Any) -> Run:

@@ -12,8 +12,8 @@ import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from inductor_ext import explain
+from inductor_ext.cli import llama
 from inductor_ext.inductor import graph_pass
-from inductor_ext.report import llama
 from tests.support import stand_in_device
 from tests.support.stand_in_process import Process
 
@@ -53,7 +53,7 @@ def _children_seconds():
 
 def _planning(layers):
     """The seconds that claiming takes, how many matmuls and reductions it starts from, and its launches."""
-    spent, claim = [], graph_pass.claim_regions
+    spent, claim = [], graph_pass.plan
 
     def timed(*args):
         began = time.process_time()
@@ -62,7 +62,7 @@ def _planning(layers):
         return declined
 
     model, tokens = _model(layers, "meta")
-    with mock.patch.object(graph_pass, "claim_regions", timed):
+    with mock.patch.object(graph_pass, "plan", timed):
         report = explain(model, (tokens,))
     return sum(spent), 9 * layers + 2, len(report.kernels)
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
-from benchmarks.timings import read
+from benchmarks.fitting.timings import read
 from schedules.target import target_named
 
 LEAST_RATIO = 0.97

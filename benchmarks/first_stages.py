@@ -14,10 +14,11 @@ import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import fresh_cache
 
-from benchmarks import ahead, calibration, form_check, measure, parts, plan, tasks, watch
+from benchmarks import calibration, parts
 from benchmarks.forms import FORMS
-from benchmarks.rehearsal import stand_in_cuda
-from benchmarks.worker import Link
+from benchmarks.run import ahead, form_check, measure, plan, tasks, watch
+from benchmarks.run.rehearsal import stand_in_cuda
+from benchmarks.run.worker import Link
 from tests.support import stand_in_device
 from tests.support.stand_in_process import Process
 

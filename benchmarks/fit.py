@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import records, regression
-from benchmarks.regression import with_constants
-from benchmarks.rewriting import rewrite
-from benchmarks.timings import LARGE_WEIGHT_BYTES, Timing, held_out, read
+from benchmarks import records
+from benchmarks.fitting import regression
+from benchmarks.fitting.regression import with_constants
+from benchmarks.fitting.rewriting import rewrite
+from benchmarks.fitting.timings import LARGE_WEIGHT_BYTES, Timing, held_out, read
 from schedules.cost import predict_us
 from schedules.matmul import Matmul
 from schedules.target import Target, target_named

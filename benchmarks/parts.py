@@ -7,7 +7,7 @@ from benchmarks.cases import calibration, chains, matmuls, reductions
 from benchmarks.cases.matmuls import bias_gelu, bias_relu, matmul
 from benchmarks.cases.models import decoding, prefill, training
 from benchmarks.cases.reductions import reduction
-from inductor_ext.report.llama import SIZES, Config
+from inductor_ext.cli.llama import SIZES, Config
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 import collections
 import statistics
 
-from benchmarks import journal, records
-from benchmarks.job import FAILURES, Outcome
+from benchmarks import records
 from benchmarks.parts import NAMES
+from benchmarks.run import journal
+from benchmarks.run.job import FAILURES, Outcome
 from benchmarks.targets import TARGETS, bandwidth_share, speedup
 
 _NOT_MEASURED = "REHEARSAL: no GPU was used, and these numbers are not measurements."

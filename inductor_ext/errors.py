@@ -27,11 +27,3 @@ class SimulationError(RuntimeError):
 
 class SyncError(SimulationError):
     """A kernel has a race or a deadlock, or ends with work in flight. The message names the lines."""
-
-
-class Slower(Unsupported):
-    """A region is supported, but Inductor's plan is predicted or measured to be faster."""
-
-    def __init__(self, message: str, ours_us: float, inductors_us: float) -> None:
-        super().__init__(message)
-        self.ours_us, self.inductors_us = ours_us, inductors_us

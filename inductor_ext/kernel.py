@@ -7,12 +7,12 @@ import torch
 
 from inductor_ext import pipeline
 from inductor_ext.emit.source import Source
-from inductor_ext.regions import op
-from inductor_ext.regions.region import Region
-from inductor_ext.regions.specialise import specialise
+from inductor_ext.region import op
+from inductor_ext.region.region import Region
 from inductor_ext.runtime.launch import Launch, device_launch
 from inductor_ext.runtime.overlap import kept_apart
 from inductor_ext.simulate.launch import simulate
+from inductor_ext.transforms.specialise import specialise
 from inductor_ext.verify.compare import run_verified
 from schedules.units import VECTOR_BYTES
 

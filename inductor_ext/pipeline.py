@@ -1,8 +1,8 @@
 """From a region to a checked binary.
 
-Region ─▶ Schedule ─▶ Program ─▶ Source ─▶ binary ─▶ resources
-             ▲                                           │
-             └───────────── did not fit: shrink ─────────┘
+Region ─▶ Schedule ─▶ Nest ─▶ Program ─▶ Source ─▶ binary ─▶ resources
+             ▲                                                   │
+             └─────────── does not fit, or is unsafe ────────────┘
 """
 
 import functools
@@ -15,12 +15,11 @@ from dataclasses import dataclass, replace
 from inductor_ext.emit.module import emit
 from inductor_ext.emit.source import Call, Source
 from inductor_ext.errors import BuildError, Unsupported
-from inductor_ext.families import Family, Schedule, family_of
 from inductor_ext.ir.barriers import count_barriers, insert_barriers, merge_barriers, prune_barriers
 from inductor_ext.ir.passes import hoist_invariants, merge_duplicates, remove_dead
 from inductor_ext.ir.verifier import verify
-from inductor_ext.regions.op import Spec
-from inductor_ext.regions.specialise import Variant, specialise
+from inductor_ext.region.op import Spec
+from inductor_ext.region.verifier import verify_region
 from inductor_ext.runtime.resources import Resources, read_resources
 from inductor_ext.runtime.toolchain import (
     LANGUAGE_LOCK,
@@ -28,6 +27,8 @@ from inductor_ext.runtime.toolchain import (
     compile_source,
     replacing_cache_entries,
 )
+from inductor_ext.strategies import Schedule, Strategy, strategies_for
+from inductor_ext.transforms.specialise import Variant, specialise
 from schedules.cost import Estimate
 from schedules.target import Chip, target_for
 
@@ -38,6 +39,7 @@ _RUNNERS_UP = 3
 
 @dataclass(frozen=True)
 class Built:
+    strategy: Strategy
     schedule: Schedule
     source: Source
     barriers: tuple[int, int]
@@ -50,16 +52,20 @@ class Built:
     """Its predicted time over that of the schedule that was planned, which may not have fitted."""
 
 
-def write(spec: Spec, variant: Variant, family: Family, schedule: Schedule) -> tuple[Source, tuple[int, int]]:
+def write(
+    spec: Spec, variant: Variant, strategy: Strategy, schedule: Schedule
+) -> tuple[Source, tuple[int, int]]:
     """The text of a region under one schedule, with its counts of barriers."""
-    return _write(spec.name, variant, family, schedule, spec.options.barriers == "pruned")
+    return _write(spec.name, variant, strategy, schedule, spec.options.barriers == "pruned")
 
 
 @functools.lru_cache(maxsize=4096)
 def _write(
-    name: str, variant: Variant, family: Family, schedule: Schedule, prune: bool
+    name: str, variant: Variant, strategy: Strategy, schedule: Schedule, prune: bool
 ) -> tuple[Source, tuple[int, int]]:
-    program = family.build(variant.region, schedule, variant.wide)
+    """The stages, in order."""
+    verify_region(variant.region)
+    program = strategy.build(variant.region, schedule, variant.wide)
     body = insert_barriers(remove_dead(program.body))
     inserted = count_barriers(body)
     if prune and inserted:
@@ -87,19 +93,35 @@ def _require_a_legal_grid(source: Source, call: Call, chip: Chip) -> None:
 
 
 def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
-    target, arguments = target_for(spec.chip), variant.arguments(sizes)
-    family = family_of(variant.region, arguments, target, spec.options.gluon)
-    problem = family.describe(variant.region, arguments, True)
-    ranked = family.candidates(problem, target)
+    """Under the planned strategy, unless that fails or this launch is unlike the traced one."""
+    arguments, is_as_traced = (
+        variant.arguments(sizes),
+        sizes == spec.hints and variant == traced_variant(spec),
+    )
+    strategies = strategies_for(variant.region, arguments, target_for(spec.chip), spec.options.gluon)
+    if is_as_traced:
+        strategies = [*itertools.dropwhile(lambda each: each.name != spec.strategy, strategies)] or strategies
+    for strategy in strategies[:-1]:
+        try:
+            return _fitted(spec, variant, arguments, strategy)
+        except (Unsupported, BuildError) as reason:
+            log.debug("%s cannot use %s: %s", spec.name, strategy.name, reason)
+    return _fitted(spec, variant, arguments, strategies[-1])
+
+
+def _fitted(spec: Spec, variant: Variant, arguments: tuple[int, ...], strategy: Strategy) -> Built:
+    target = target_for(spec.chip)
+    problem = strategy.describe(variant.region, arguments, True)
+    ranked = strategy.candidates(problem, target)
     as_timed = (
         spec.rank
         and variant == traced_variant(spec)
-        and problem == family.describe(variant.region, variant.arguments(spec.hints), True)
+        and problem == strategy.describe(variant.region, variant.arguments(spec.hints), True)
     )
     schedule = ranked[spec.rank if as_timed else 0]
-    first_us = family.estimate(problem, schedule, target).us
+    first_us = strategy.estimate(problem, schedule, target).us
     while True:
-        source, barriers = write(spec, variant, family, schedule)
+        source, barriers = write(spec, variant, strategy, schedule)
         _require_a_legal_grid(source, source.call(arguments), spec.chip)
         used = _resources(source, spec.chip)
         too_large = used.shared_bytes > spec.chip.shared_bytes_per_block
@@ -107,11 +129,11 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
             break
         log.debug("%s under %s: %s", spec.name, schedule, used)
         if not (too_large or used.spill_bytes):
-            if not (safer := family.safer(problem, schedule, target)):
+            if not (safer := strategy.safer(problem, schedule, target)):
                 raise Unsupported(f"under every schedule, {used.fault}")
             problem, schedule = safer
             continue
-        smaller = family.shrink(problem, schedule, target, "shared memory" if too_large else "registers")
+        smaller = strategy.shrink(problem, schedule, target, "shared memory" if too_large else "registers")
         if smaller is None and too_large:
             raise BuildError(
                 f"its smallest schedule ({schedule}) needs {used.shared_bytes} bytes of shared memory, "
@@ -122,16 +144,19 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
         if smaller is None:
             break  # Spilling is slow, but it runs.
         schedule = smaller
-    slowdown = family.estimate(problem, schedule, target).us / first_us
+    slowdown = strategy.estimate(problem, schedule, target).us / first_us
     if spec.region.invariant:  # The schedule was chosen for a nominal number of rows.
-        problem = family.describe(variant.region, arguments, False)
-    others = [(x, family.estimate(problem, x, target).us) for x in ranked[: _RUNNERS_UP + 1] if x != schedule]
+        problem = strategy.describe(variant.region, arguments, False)
+    others = [
+        (x, strategy.estimate(problem, x, target).us) for x in ranked[: _RUNNERS_UP + 1] if x != schedule
+    ]
     return Built(
+        strategy,
         schedule,
         source,
         barriers,
         used,
-        family.estimate(problem, schedule, target),
+        strategy.estimate(problem, schedule, target),
         tuple(others[:_RUNNERS_UP]),
         slowdown,
     )

@@ -43,7 +43,9 @@ def pipeline_bytes(problem: Matmul, tile: Tile, target: Target) -> int:
 
 def _pipeline_bytes(problem: Matmul, tile: Tile, instruction: Instruction) -> int:
     stages = tile.stages if instruction.asynchronous else max(tile.stages - 1, 1)
-    total, sides, again = 0, (tile.block_m, tile.block_n), restaged(problem, instruction)
+    inner_k, again = problem.prologue.inner_k, restaged(problem, instruction)
+    # An inner product keeps its left operand, and its right one takes A's place in the stages.
+    total, sides = tile.block_m * inner_k * problem.item_bytes[0], (inner_k or tile.block_m, tile.block_n)
     for operand in (0, 1):
         buffers = stages if problem.load_bytes[operand] >= ASYNC_COPY_BYTES else 1
         item_bytes = buffers * problem.item_bytes[operand] + again[operand] * ITEM_BYTES[problem.dtype]

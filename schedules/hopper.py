@@ -8,14 +8,14 @@ from schedules.cost import predict_us
 from schedules.fitting import Resource
 from schedules.matmul import Matmul, MatmulSchedule, Tile
 from schedules.target import Target
-from schedules.units import ceil_div, clamp, next_power_of_two
+from schedules.units import VECTOR_BYTES, ceil_div, clamp, next_power_of_two
 
 PRODUCER_REGISTERS = 40
 
 _SHAPES = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32))
 _ROWS_PER_WARP = 16
 _SWIZZLE_BYTES = 128
-_SLICE_COLUMNS, _NARROWEST_SLICE = 64, 16
+_SLICE_COLUMNS = 64
 _FEWEST_STAGES, _MOST_STAGES = 2, 6
 _RESERVED_BYTES = 1024
 """For the mbarriers and the arguments that the partitions pass through shared memory."""
@@ -33,10 +33,17 @@ class RingSchedule(MatmulSchedule):
         return f"persistent TMA {super().__str__()}"
 
 
-def applies(problem: Matmul, target: Target) -> bool:
-    """On Hopper, unless there are so many outputs that their staging leaves no room for a ring."""
-    is_hopper = (target.chip.backend, target.chip.arch) == ("cuda", "90")
-    return is_hopper and _deepest_ring(problem, *_SHAPES[-1], target) is not None
+def refusal(problem: Matmul, target: Target) -> str | None:
+    """Why no ring runs this problem, if none does."""
+    if (target.chip.backend, target.chip.arch) != ("cuda", "90"):
+        return "the GPU is not a Hopper"
+    if problem.dtype == "float32" and not problem.tf32:
+        return "wgmma has no float32 without TF32"
+    if problem.item_bytes[0] != 2 and not all(problem.along_k):
+        return "wgmma transposes only 16-bit operands"
+    if min(problem.load_bytes) < VECTOR_BYTES:
+        return "an operand is not aligned"
+    return None if candidates(problem, target) else "its outputs' staging leaves no room for a ring"
 
 
 def shared_bytes(problem: Matmul, schedule: RingSchedule) -> int:
@@ -54,7 +61,12 @@ def candidates(problem: Matmul, target: Target) -> list[RingSchedule]:
 
 def _deepest_ring(problem: Matmul, block_m: int, block_n: int, target: Target) -> RingSchedule | None:
     """The ring gets all the shared memory that two staged slices leave, and the staging gets what remains."""
-    chip, slices = target.chip, max(block_n // _SLICE_COLUMNS, 1)
+    if block_n < problem.narrowest_n:
+        return None
+    chip, slices = (
+        target.chip,
+        max(block_n // max(problem.accumulators * _SLICE_COLUMNS, problem.narrowest_n), 1),
+    )
     block_k = _SWIZZLE_BYTES // problem.item_bytes[0]
     tile = Tile(block_m, block_n, block_k, _FEWEST_STAGES, block_m // _ROWS_PER_WARP)
     steps = ceil_div(tile.blocks(problem), chip.multiprocessors) * ceil_div(problem.k, block_k)
@@ -66,6 +78,7 @@ def _deepest_ring(problem: Matmul, block_m: int, block_n: int, target: Target) -
             "wgmma",
             group_m,
             slices,
+            accumulators=problem.accumulators,
             programs=chip.multiprocessors,
             staging=staging,
         )
@@ -81,7 +94,7 @@ def shrink(
     tile, slices = schedule.tile, schedule.epilogue_slices
     if resource == "shared memory" and tile.stages > _FEWEST_STAGES:
         return replace(schedule, tile=replace(tile, stages=tile.stages - 1))
-    if tile.block_n // slices > _NARROWEST_SLICE:
+    if tile.block_n // slices > problem.narrowest_n:
         return replace(schedule, epilogue_slices=slices * 2)
     smaller = (shape for shape in _SHAPES if math.prod(shape) < tile.block_m * tile.block_n)
     return next(filter(None, (_deepest_ring(problem, *shape, target) for shape in smaller)), None)

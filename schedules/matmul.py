@@ -36,6 +36,8 @@ class Prologue:
     """How many statistics of A's rows the loop along K keeps."""
     passes: tuple[int, ...] = ()
     """Each loop that only computes statistics, as the bytes that it reads for a row."""
+    inner_k: int = 0
+    """A is computed from another product, of this depth, whose right operand each step loads instead."""
 
 
 @dataclass(frozen=True)

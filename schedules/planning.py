@@ -5,9 +5,11 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from schedules import hopper
 from schedules.cost import Bound, dram_us, estimate, predict_us, streaming_us
 from schedules.fitting import deduce
 from schedules.matmul import Epilogue, Matmul
+from schedules.speed_limit import MainLoop
 from schedules.target import Target
 from schedules.units import VECTOR_BYTES, ceil_div, round_up
 
@@ -36,6 +38,12 @@ class Unfused:
     launches: float = 0
     moved_bytes: float = 0
 
+    def __add__(self, other: "Unfused") -> "Unfused":
+        return Unfused(self.launches + other.launches, self.moved_bytes + other.moved_bytes)
+
+    def __sub__(self, other: "Unfused") -> "Unfused":
+        return Unfused(self.launches - other.launches, self.moved_bytes - other.moved_bytes)
+
     def us(self, target: Target) -> float:
         return self.launches * streaming_us(0, target) + dram_us(self.moved_bytes, target)
 
@@ -52,11 +60,17 @@ class Plan:
     splits: int = 1
     """Into how many pieces K is cut. A second launch adds their products up, in a fixed order."""
     bound: Bound = "compute"
+    main_loop: MainLoop = "pointers"
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_ours(problem: Matmul, target: Target, may_copy: bool = False, may_split: bool = False) -> Plan:
-    """Edges are padded virtually, by masks. Only an operand that forces narrow loads is worth a copy."""
+def plan_ours(
+    problem: Matmul, target: Target, may_copy: bool = False, may_split: bool = False, ring: bool = False
+) -> Plan:
+    """Edges are padded virtually, by masks. Only an operand that forces narrow loads is worth a copy.
+
+    With `ring`, a whole product runs on Hopper's ring wherever that can load its operands.
+    """
     plans = []
     choices = [
         (False, True) if may_copy and width < VECTOR_BYTES else (False,) for width in problem.load_bytes
@@ -70,9 +84,12 @@ def plan_ours(problem: Matmul, target: Target, may_copy: bool = False, may_split
         )
         for splits in _splits(problem, target) if may_split else (1,):
             piece = aligned if splits == 1 else _piece(aligned, splits)
-            kernel = estimate(piece, deduce(piece, target).tile, target)
+            on_ring = ring and splits == 1 and not hopper.refusal(piece, target)
+            main_loop: MainLoop = "ring" if on_ring else "pointers"
+            schedule = hopper.candidates(piece, target)[0] if on_ring else deduce(piece, target)
+            kernel = estimate(piece, schedule.tile, target, main_loop=main_loop)
             us = copies_us + kernel.us + (splits > 1) * _second_stage_us(problem, splits, target)
-            plans.append(Plan(us, (copy_a, copy_b), splits=splits, bound=kernel.bound))
+            plans.append(Plan(us, (copy_a, copy_b), splits=splits, bound=kernel.bound, main_loop=main_loop))
     return _best(plans)
 
 

@@ -116,8 +116,9 @@ def count(problem: Matmul, tile: Tile, target: Target) -> Work | None:
     resident, spilled = footprint.occupancy(problem, tile, instruction, target.chip)
     if not resident:
         return None
+    inner_k = problem.prologue.inner_k
     return Work(
-        _loads(problem, 0, problem.m, tile.block_m, tile, target.chip.warp_size),
+        _loads(problem, 0, inner_k or problem.m, inner_k or tile.block_m, tile, target.chip.warp_size),
         _loads(problem, 1, problem.n, tile.block_n, tile, target.chip.warp_size),
         _step(problem, tile, instruction, spilled, target),
         _ending(problem, tile, target.chip.warp_size),
@@ -195,7 +196,11 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
     a_operations, b_operations = (count and count + 2 for count in problem.prologue.operations)
     operations = a_elements * a_reads * a_operations + b_elements * b_reads * b_operations
     return Step(
-        2 * a_elements * block_n * target.chip.multiprocessors / (instruction.tflops * 1e6),
+        2
+        * a_elements
+        * (block_n + problem.prologue.inner_k)
+        * target.chip.multiprocessors
+        / (instruction.tflops * 1e6),
         2 * operations * target.chip.multiprocessors / (target.instructions[-1].tflops * 1e6),
         shared_bytes,
         2 * fma_operands,
@@ -241,7 +246,7 @@ def _grid(problem: Matmul, tile: Tile, instruction: Instruction, resident: int, 
     band, b_bytes = m * wave_rows / rows, n * k * b_item
     wave_bytes = (band * k * a_item + b_bytes * wave_columns / columns) * min(wave, blocks) / together
     band_bytes = band * (k * a_item + n * (epilogue.read_bytes + epilogue.write_bytes)) + b_bytes
-    flops = 2 * blocks * steps * tile.block_m * tile.block_n * tile.block_k
+    flops = 2 * blocks * steps * tile.block_m * (tile.block_n + problem.prologue.inner_k) * tile.block_k
     return Grid(
         blocks,
         steps,

@@ -1,6 +1,7 @@
 """Imports point one way, along the pipeline."""
 
 import ast
+import collections
 import importlib
 from pathlib import Path
 
@@ -8,8 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *("errors", "options", "regions", "ir", "emit", "runtime", "simulate", "verify"),
-    *("families", "pipeline", "kernel", "inductor", "report"),
+    *("errors", "options", "region", "transforms", "ir", "emit", "runtime", "simulate", "verify"),
+    *("strategies", "pipeline", "kernel", "fx", "plan", "inductor", "report", "cli"),
 ]
 
 
@@ -40,6 +41,19 @@ def test_only_one_package_imports_inductor():
         assert layer == "inductor" or not any(name.startswith("torch._inductor") for name in imports(path)), (
             path
         )
+
+
+def test_nothing_before_fx_knows_of_graphs():
+    for path, layer in modules():
+        if LAYERS.index(layer) < LAYERS.index("fx"):
+            assert not any(name.startswith("torch.fx") for name in imports(path)), path
+
+
+def test_no_folder_is_crowded():
+    packages = ("inductor_ext", "schedules", "benchmarks", "tests")
+    sources = (path for package in packages for path in (ROOT / package).rglob("*.py"))
+    [(folder, count)] = collections.Counter(path.parent for path in sources).most_common(1)
+    assert count <= 20, folder
 
 
 def test_schedules_need_neither_torch_nor_triton():

@@ -1,5 +1,6 @@
 """Kernels compile within each target's limits, and the binary has the last word."""
 
+import contextlib
 import re
 from dataclasses import replace
 from unittest import mock
@@ -10,10 +11,9 @@ import torch.nn.functional as F
 
 from inductor_ext import explain, pipeline
 from inductor_ext.errors import BuildError
-from inductor_ext.families import FAMILIES
 from schedules.matmul import MatmulSchedule, Tile
 from schedules.target import target_named, targets
-from tests.support.harness import F32, meta
+from tests.support.harness import F32, meta, pointers_with
 
 ALL = {"claim": "all"}
 SHAPES = [(4096, 4096, 4096), (2048, 50257, 768), (1000, 1000, 1000), (2047, 3073, 4095), (16, 4096, 4096)]
@@ -63,11 +63,10 @@ def deducing():
     """Replaces the planner's choice, as if its estimate had been wrong."""
 
     def use(tile):
-        FAMILIES["matmul"] = replace(real, candidates=lambda problem, target: [MatmulSchedule(tile, "wgmma")])
+        stack.enter_context(pointers_with(candidates=lambda problem, target: [MatmulSchedule(tile, "wgmma")]))
 
-    real = FAMILIES["matmul"]
     pipeline._resources.cache_clear()
-    with mock.patch.dict(FAMILIES):
+    with contextlib.ExitStack() as stack:
         yield use
     pipeline._resources.cache_clear()
 

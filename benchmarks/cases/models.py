@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.case import Case
-from inductor_ext.report import llama
+from inductor_ext.cli import llama
 
 _CACHED_TOKENS = 512
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from inductor_ext.emit.writer import Writer, dtype_of
-from inductor_ext.ir.program import MmaLayout, Op, Program, RowLayout, Value
+from inductor_ext.emit.writer import Writer
+from inductor_ext.ir.program import MBARRIER, MmaLayout, Op, Program, RowLayout, Value
 
 # Triton 3.8 renamed these.
 _BLOCK_BARRIER = "barrier" if hasattr(gl, "barrier") else "thread_barrier"
@@ -17,11 +17,13 @@ _TMA_STORE = "async_store" if hasattr(tma, "async_store") else "async_copy_share
 _HOPPER_NAMES = ("fence_async_shared", "mbarrier", "tma", "warpgroup_mma", "warpgroup_mma_wait")
 _ADVANCE = (
     "wraps = slot == depth - 1",
-    "return tl.where(wraps, 0, slot + 1), phase ^ wraps.to(tl.int32)",
+    "return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)",
 )
 
 
 class GluonWriter(Writer):
+    tl, decorator = "gl", "gluon.jit"
+
     def __init__(self, program: Program, approximates: bool) -> None:
         super().__init__(program, approximates)
         self._program = program
@@ -31,10 +33,8 @@ class GluonWriter(Writer):
             if op.opcode in ("tma_load", "tma_store")
         }
 
-    def module(self, functions: str) -> str:
-        """The functions are spelled as for Triton, whose language Gluon's mirrors."""
+    def preamble(self, code: str) -> list[str]:
         assert self._program.layout is not None
-        code = re.sub(r"\btl\.(?!PropagateNan)", "gl.", functions).replace("@triton.jit", "@gluon.jit")
         hopper = [name for name in _HOPPER_NAMES if re.search(rf"\b{name}[.(]", code)]
         imports = {
             "import triton.language as tl": "tl." in code,
@@ -44,7 +44,7 @@ class GluonWriter(Writer):
             f"from triton.experimental.gluon.language.nvidia.hopper import {', '.join(hopper)}": hopper,
         }
         lines = [line for line, used in imports.items() if used]
-        return "\n".join([*lines, "", f"LAYOUT = gl.constexpr({self._layout(self._program.layout)})", code])
+        return [*lines, "", f"LAYOUT = gl.constexpr({self._layout(self._program.layout)})"]
 
     def _layout(self, layout: RowLayout | MmaLayout) -> str:
         warps = [self._program.warps, 1]
@@ -57,40 +57,45 @@ class GluonWriter(Writer):
     def arange(self, op: Op) -> str:
         rows, columns = op.results[0].type.shape
         if rows > 1:
-            return f"tl.arange(0, {rows}, tl.SliceLayout(1, LAYOUT))[:, None]"
-        return f"tl.arange(0, {columns}, tl.SliceLayout(0, LAYOUT))[None, :]"
+            return f"gl.arange(0, {rows}, gl.SliceLayout(1, LAYOUT))[:, None]"
+        return f"gl.arange(0, {columns}, gl.SliceLayout(0, LAYOUT))[None, :]"
 
     def full(self, like: Value, number: str) -> str:
         if not like.type.shape:
             return super().full(like, number)
-        return f"tl.full({list(like.type.shape)}, {number}, {dtype_of(like)}, LAYOUT)"
+        return f"gl.full({list(like.type.shape)}, {number}, {self.dtype_of(like)}, LAYOUT)"
 
     def broadcast(self, op: Op) -> str:
-        shape = list(op.results[0].type.shape)
-        return f"tl.broadcast({self.name(op.operands[0])}, tl.zeros({shape}, tl.int32, LAYOUT))[0]"
+        tile, *like = self.names_of(op)
+        zeros = f"gl.zeros({list(op.results[0].type.shape)}, gl.int32, LAYOUT)"
+        return f"gl.broadcast({tile}, {like[0] if like else zeros})[0]"
 
     def reshape(self, op: Op) -> str:
-        """Only ever from one element to a scalar, for which Gluon has no reshape."""
-        return f"tl.sum(tl.sum({self.name(op.operands[0])}, 1), 0)"
+        """Gluon has no reshape from one element to a scalar."""
+        is_scalar = not op.results[0].type.shape
+        return f"gl.sum(gl.sum({self.name(op.operands[0])}, 1), 0)" if is_scalar else super().reshape(op)
+
+    def in_layout(self, tile: str) -> str:
+        return f"gl.convert_layout({tile}, LAYOUT)"
 
     def relayout(self, op: Op) -> str:
-        return f"tl.convert_layout({self.name(op.operands[0])}, LAYOUT)"
+        return self.in_layout(self.name(op.operands[0]))
 
     def accumulator(self, op: Op) -> str:
         [result] = op.results
-        return f"tl.zeros({list(result.type.shape)}, {dtype_of(result)}, {self._layout(op.attribute)})"
+        return f"gl.zeros({list(result.type.shape)}, {self.dtype_of(result)}, {self._layout(op.attribute)})"
 
     # Shared memory
 
     def allocate(self, op: Op) -> str:
         [buffer] = op.results
-        if buffer.type.dtype == "mbarrier":
-            dtype, layout = "tl.int64", "mbarrier.MBarrierLayout()"
+        if buffer.type.dtype == MBARRIER:
+            dtype, layout = "gl.int64", "mbarrier.MBarrierLayout()"
         elif descriptor := self._descriptors.get(buffer.type):
-            dtype, layout = dtype_of(buffer), f"{descriptor.name}.layout"
+            dtype, layout = self.dtype_of(buffer), f"{descriptor.name}.layout"
         else:
-            dtype, layout = dtype_of(buffer), "tl.SwizzledSharedLayout(1, 1, 1, [1, 0])"
-        return f"tl.allocate_shared_memory({dtype}, {list(buffer.type.shape)}, {layout})"
+            dtype, layout = self.dtype_of(buffer), "gl.SwizzledSharedLayout(1, 1, 1, [1, 0])"
+        return f"gl.allocate_shared_memory({dtype}, {list(buffer.type.shape)}, {layout})"
 
     def _slot(self, buffer: Value, slot: Value) -> str:
         return f"{self.name(buffer)}.index({self.literal_or_name(slot)})"
@@ -98,7 +103,7 @@ class GluonWriter(Writer):
     def _matrix(self, buffer: Value, slot: Value) -> str:
         """A batched tensor's blocks have a leading dimension of one."""
         shape = buffer.type.shape
-        return self._slot(buffer, slot) + f".reshape({list(shape[-2:])})" * (len(shape) == 4)
+        return self._slot(buffer, slot) + f".reshape({list(shape[-2:])})" * (len(shape) > 3)
 
     def shared_store(self, op: Op) -> str:
         return f"{self._matrix(*op.operands[:2])}.store({self.name(op.operands[2])})"
@@ -133,23 +138,24 @@ class GluonWriter(Writer):
             yield from super().barrier(op)
             return
         # Gluon has this barrier as a value too: the accumulator cannot be read until it has passed through.
-        (accumulator, *guarded), (result, *aliases) = op.operands, op.results
-        self._names.update(zip(aliases, map(self.name, guarded), strict=True))
-        name = self._names.setdefault(result, self.name(accumulator))
-        yield f"{name} = warpgroup_mma_wait({op.attribute.pending}, deps=[{self.name(accumulator)}])"
+        *accumulators, mbarriers = self.names_of(op)
+        for result, name in zip(op.results, (*accumulators, mbarriers), strict=True):
+            self._names.setdefault(result, name)
+        results = ", ".join(map(self.name, op.results[:-1]))
+        yield f"{results} = warpgroup_mma_wait({op.attribute.pending}, deps=[{', '.join(accumulators)}])"
 
     def synchronise(self, op: Op) -> str:
         if op.attribute.kind == "mbarrier_wait":
             return f"mbarrier.wait({self._slot(*op.operands[-3:-1])}, {self.name(op.operands[-1])})"
         spellings = {
-            "block": f"tl.{_BLOCK_BARRIER}()",
+            "block": f"gl.{_BLOCK_BARRIER}()",
             "fence": "fence_async_shared()",
             "store_wait": f"tma.store_wait({op.attribute.pending})",
         }
         return spellings[op.attribute.kind]
 
     def init(self, op: Op) -> Iterator[str]:
-        yield f"for i in tl.static_range({op.operands[0].type.shape[0]}):"
+        yield f"for i in gl.static_range({op.operands[0].type.shape[0]}):"
         yield f"    mbarrier.init({self.name(op.operands[0])}.index(i), count=1)"
 
     def expect(self, op: Op) -> str:
@@ -161,19 +167,19 @@ class GluonWriter(Writer):
 
     def phase(self, op: Op) -> str:
         """Only here does a phase become an integer."""
-        return f"tl.full([], {('even', 'odd').index(op.attribute)}, tl.int32)"
+        return f"gl.full([], {('even', 'odd').index(op.attribute)}, gl.int32)"
 
     def flip(self, op: Op) -> str:
         return f"{self.name(op.operands[0])} ^ 1"
 
     def advance(self, op: Op) -> str:
-        advance = self.helper("advance", ("slot", "phase", "depth: tl.constexpr"), _ADVANCE)
+        advance = self.helper("advance", ("slot", "phase", "depth: gl.constexpr"), _ADVANCE)
         return f"{advance}({', '.join(self.names_of(op))}, {op.attribute})"
 
     def specialize(self, op: Op) -> Iterator[str]:
         """Each partition becomes a function of the values that it uses from outside."""
         assert op.body is not None
-        yield "tl.warp_specialize("
+        yield "gl.warp_specialize("
         yield "    ["
         for partition in op.body.ops:
             assert partition.body is not None

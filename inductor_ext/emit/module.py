@@ -1,12 +1,12 @@
 """Put a kernel's text together: its header, its imports, its helpers and itself."""
 
 from inductor_ext.emit import gluon
-from inductor_ext.emit.header import header
 from inductor_ext.emit.source import Parameter, Source
 from inductor_ext.emit.writer import Writer, indented
 from inductor_ext.ir.program import Program, Type
-from inductor_ext.regions.region import Region
-from inductor_ext.regions.rewrites import may_approximate
+from inductor_ext.region.printer import print_space, print_tensors
+from inductor_ext.region.region import Region
+from inductor_ext.transforms.rewrites import may_approximate
 
 
 def emit(name: str, program: Program, region: Region, schedule: object) -> Source:
@@ -16,12 +16,8 @@ def emit(name: str, program: Program, region: Region, schedule: object) -> Sourc
     body = indented(writer.block(program.body))
     functions = [f"def {helper}{text}" for text, helper in writer.helpers.items()]
     functions.append("\n".join([f"def {name}({', '.join(value.name for value in arguments)}):", *body]))
-    code = "".join(f"\n\n@triton.jit\n{function}\n" for function in functions)
-    if isinstance(writer, gluon.GluonWriter):
-        code = writer.module(code)
-    else:
-        libdevice = "from triton.language.extra import libdevice\n" * ("libdevice." in code)
-        code = f"import triton\nimport triton.language as tl\n{libdevice}{code}"
+    code = "".join(f"\n\n@{writer.decorator}\n{function}\n" for function in functions)
+    header = (f"# {line}" for line in (print_space(region), f"schedule: {schedule}", *print_tensors(region)))
     promises = [(tensor.aligned, tensor.in_place) for tensor in region.tensors] + [(False, False)] * len(
         arguments
     )
@@ -31,7 +27,7 @@ def emit(name: str, program: Program, region: Region, schedule: object) -> Sourc
     )
     return Source(
         name,
-        "\n".join([*header(region, schedule), code]),
+        "\n".join([*header, *writer.preamble(code), code]),
         "gluon" if program.layout else "triton",
         parameters,
         program.grid,
@@ -41,9 +37,10 @@ def emit(name: str, program: Program, region: Region, schedule: object) -> Sourc
         program.most_programs,
         program.counts,
         program.descriptors,
+        program.first_blocks,
     )
 
 
 def _signature(type: Type) -> str:
-    short = type.dtype.replace("bool", "u1").replace("bfloat", "bf").replace("float", "fp")
+    short = type.dtype.name.replace("bool", "u1").replace("bfloat", "bf").replace("float", "fp")
     return "*" * type.pointer + short.replace("uint", "u").replace("int", "i")

@@ -6,9 +6,9 @@ from typing import Literal
 
 from sympy import Expr
 
-from inductor_ext.regions.index import size_symbol
-from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.tma import Descriptor
+from inductor_ext.region.index import ZERO, size_symbol
+from inductor_ext.region.notation import evaluate
+from inductor_ext.transforms.descriptors import Descriptor
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Call:
     programs: int
     scalars: tuple[int, ...]
     boxes: tuple[Box, ...] = ()
+    first_blocks: tuple[int, ...] = (0,)
+    """For `check`, which runs each branch. They are not passed."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Source:
     counts: tuple[Expr, ...] = ()
     """A persistent kernel's `tiles` and `steps`. As arguments, they let `check` run the text on fewer."""
     descriptors: tuple[Descriptor, ...] = ()
+    first_blocks: tuple[Expr, ...] = (ZERO,)
 
     def call(self, sizes: Sequence[int]) -> Call:
         values = {size_symbol(position): size for position, size in enumerate(sizes)}
@@ -79,4 +82,5 @@ class Source:
             for parameter, each in zip((p for p in self.parameters if p.block), self.descriptors, strict=True)
         )
         blocks = evaluate(self.grid, values)
-        return Call(min(blocks, self.most_programs or blocks), (*sizes, *numbers(self.counts)), boxes)
+        programs = min(blocks, self.most_programs or blocks)
+        return Call(programs, (*sizes, *numbers(self.counts)), boxes, numbers(self.first_blocks))

@@ -20,13 +20,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from inductor_ext import pipeline
 from inductor_ext.errors import Unsupported
+from inductor_ext.fx.matmuls import allows_tf32, operands_of
+from inductor_ext.fx.nodes import fake, is_tensor, op_name
 from inductor_ext.inductor.settings import compile_threads, source_digest
 from inductor_ext.kernel import Kernel
-from inductor_ext.regions import op
-from inductor_ext.regions.nodes import fake, hint, is_tensor, op_name
-from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.operands import operands_of
-from inductor_ext.regions.products import allows_tf32
+from inductor_ext.region import op
+from inductor_ext.region.candidate import hint
+from inductor_ext.region.notation import evaluate
 from inductor_ext.runtime.devices import chip_of
 from schedules.planning import Unfused
 
@@ -67,7 +67,7 @@ class Stopwatch:
         failed, values = pipeline.build_all(rivals, compile_threads()), spec.region.bind(spec.hints)
         tensors = [
             self._scratch(
-                getattr(torch, x.dtype),
+                x.dtype.in_torch,
                 *([evaluate(i, values) for i in dims] for dims in (x.shape, x.strides)),
             )
             for x in spec.region.tensors

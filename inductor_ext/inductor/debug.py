@@ -10,8 +10,10 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph
 
 from inductor_ext import pipeline
-from inductor_ext.regions import codec, op
-from inductor_ext.regions.nodes import source_line
+from inductor_ext.fx.nodes import source_line
+from inductor_ext.region import codec, op
+from inductor_ext.region.printer import print_region
+from inductor_ext.transforms.nest import print_nest
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ def _dump(folder: Path, spec: op.Spec, built: pipeline.Built, origins: list[str]
     schedule = {
         "chip": spec.chip.name,
         "source_lines": list(dict.fromkeys(origins)),
+        "strategy": built.strategy.name,
         "schedule": dataclasses.asdict(built.schedule),
         "predicted_us": built.estimate.us,
         "bound": built.estimate.bound,
@@ -44,5 +47,6 @@ def _dump(folder: Path, spec: op.Spec, built: pipeline.Built, origins: list[str]
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "region.json").write_text(json.dumps(codec.encode(spec.region)) + "\n", "utf-8")
+    (folder / "region.txt").write_text(f"{print_region(spec.region)}\n\n{print_nest(spec.region)}\n", "utf-8")
     (folder / "schedule.json").write_text(json.dumps(schedule, indent=2) + "\n", "utf-8")
     (folder / "kernel.py").write_text(built.source.text, "utf-8")

@@ -3,26 +3,26 @@
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 import inductor_ext.inductor.lowering  # noqa: F401  (registers the lowering)
 from inductor_ext import pipeline
 from inductor_ext.errors import BuildError, BuildWarning, InvarianceWarning, Unsupported
+from inductor_ext.fx.matmuls import allows_tf32
+from inductor_ext.fx.nodes import source_line
 from inductor_ext.inductor.autotune import Stopwatch, stopwatch_for
 from inductor_ext.inductor.debug import record_kernels
 from inductor_ext.inductor.settings import compile_threads, source_digest
 from inductor_ext.options import Options
-from inductor_ext.regions import op
-from inductor_ext.regions.claims import Declined, TargetOf, claim_regions
-from inductor_ext.regions.invariance import uncovered
-from inductor_ext.regions.nodes import source_line
-from inductor_ext.regions.products import allows_tf32
-from inductor_ext.regions.workspace import PRICED_AS, Lessons, Workspace
+from inductor_ext.plan.passes import plan
+from inductor_ext.plan.uncovered import uncovered
+from inductor_ext.plan.workspace import Declined, Lessons, TargetOf, Workspace
+from inductor_ext.region import op
 from inductor_ext.runtime.devices import device_target
 from schedules.target import Target
 
@@ -32,58 +32,58 @@ log = logging.getLogger(__name__)
 def take_regions(
     graph: Graph, target_of: TargetOf, options: Options, referee: Stopwatch | None = None
 ) -> list[Declined]:
-    """Replace regions by launches and build their kernels.
-
-    Start over if one does not build, is slower as built than as planned, or is named by `skip`.
-    """
-    lessons = Lessons()
-    failed = lessons.failed
-    referee = None if options.batch_invariant else referee
+    """Plan on a copy of the graph until every kernel of the plan builds as planned, and then commit that."""
+    lessons, referee = Lessons(), None if options.batch_invariant else referee
     while True:
-        workspace = Workspace(graph, options, config.emulate_precision_casts, lessons, referee)
+        workspace = Workspace(graph, target_of, options, config.emulate_precision_casts, lessons, referee)
         try:
-            declined = claim_regions(workspace, target_of)
+            declined = plan(workspace)
         except Exception as error:
-            return _give_up(workspace, "planning failed", error)
-        nodes = graph.find_nodes(op="call_function", target=op.LAUNCH)
-        launches = {op.loads(node.args[0]): node for node in nodes}
-        if unwanted := [node for node in nodes if op.loads(node.args[0]).name in options.skip]:
-            lessons.skipped.update(*map(workspace.origins_of, unwanted))
-        elif errors := pipeline.build_all(launches, compile_threads()):
-            for spec, failure in errors.items():
-                if isinstance(failure, OSError):
-                    return _give_up(workspace, "Triton cannot use its cache or its tools", failure)
-                if isinstance(failure, Unsupported):
-                    failed[spec.region] = str(failure)
-                    continue
-                failed[spec.region] = f"{spec.name} failed to build: {type(failure).__name__}: {failure}"
-                message = f"{failed[spec.region]}\nIt comes from {source_line(launches[spec])}"
-                _report(options, message, failure, "it")
-        elif not _learnt_of_a_slowdown(launches, lessons):
-            break
-        workspace.surgeon.undo()
-    if not nodes:
-        workspace.surgeon.undo()
-    for node in nodes if referee else ():
-        node.update_arg(0, op.dumps(referee.fastest(op.loads(node.args[0]))[0]))  # type: ignore[union-attr]
+            return _give_up(options, "planning failed", error)
+        try:
+            if not _learnt_more(workspace, lessons):
+                break
+        except OSError as error:
+            return _give_up(options, "Triton cannot use its cache or its tools", error)
+    for node, launch in workspace.launches.items() if referee else ():
+        node.update_arg(0, op.dumps(referee.fastest(launch.spec)[0]))  # type: ignore[union-attr]
+    if workspace.launches:
+        workspace.scratch.commit()
     if options.batch_invariant and (left := uncovered(graph)):
         message = f"batch_invariant does not cover {', '.join(left)}: their bits may depend on the batch"
         warnings.warn(message, InvarianceWarning, stacklevel=2)
     return declined
 
 
-def _learnt_of_a_slowdown(launches: Mapping[op.Spec, Node], lessons: Lessons) -> bool:
+def _learnt_more(workspace: Workspace, lessons: Lessons) -> bool:
+    """Build a plan's kernels. Note each that `skip` names, that fails, or that is slower than planned."""
+    launches, options = workspace.launches, workspace.options
+    if unwanted := [launch.origins for launch in launches.values() if launch.spec.name in options.skip]:
+        lessons.skipped.update(*unwanted)
+        return True
+    nodes = {launch.spec: node for node, launch in launches.items()}
+    errors = pipeline.build_all(nodes, compile_threads())
+    for spec, error in errors.items():
+        if isinstance(error, OSError):
+            raise error
+        lessons.failed[spec.region] = str(error)
+        if not isinstance(error, Unsupported):
+            lessons.failed[spec.region] = reason = (
+                f"{spec.name} failed to build: {type(error).__name__}: {error}"
+            )
+            _report(options, f"{reason}\nIt comes from {source_line(nodes[spec])}", error, "it")
+    if errors or options.batch_invariant:
+        return bool(errors)
     known = len(lessons.slowdowns)
-    for spec, node in launches.items():
+    for spec, node in nodes.items():
         slowdown = pipeline.build(spec, pipeline.traced_variant(spec), spec.hints).slowdown
-        if slowdown > 1 and spec.region.kind == "matmul" and not spec.options.batch_invariant:
-            lessons.slowdowns.setdefault(node.meta[PRICED_AS], slowdown)
+        if slowdown > 1 and spec.region.kind == "matmul":
+            lessons.slowdowns.setdefault(launches[node].priced_as, slowdown)
     return len(lessons.slowdowns) > known
 
 
-def _give_up(workspace: Workspace, what: str, error: Exception) -> list[Declined]:
-    _report(workspace.options, f"{what}: {type(error).__name__}: {error}", error, "the whole graph")
-    workspace.surgeon.undo()
+def _give_up(options: Options, what: str, error: Exception) -> list[Declined]:
+    _report(options, f"{what}: {type(error).__name__}: {error}", error, "the whole graph")
     return []
 
 

@@ -9,9 +9,9 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from inductor_ext.regions import op
-from inductor_ext.regions.index import ONE
-from inductor_ext.regions.notation import evaluate
+from inductor_ext.region import op
+from inductor_ext.region.index import ONE
+from inductor_ext.region.notation import evaluate
 
 
 class Launch(ir.ExternKernel):
@@ -70,7 +70,7 @@ def _lower(spec: str, inputs: list[Any], sizes: list[Any]) -> list[Any]:
         else lowering.empty_strided(
             in_graph(tensor.shape or (ONE,)),
             in_graph(tensor.strides or (ONE,)),
-            dtype=getattr(torch, tensor.dtype),
+            dtype=tensor.dtype.in_torch,
             device=device,
         )
         for tensor in region.outputs

@@ -23,12 +23,11 @@ from torch._subclasses.fake_tensor import (
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
+from inductor_ext.fx.nodes import source_line
 from inductor_ext.inductor.graph_pass import take_regions
 from inductor_ext.inductor.settings import split_settings, users_passes
-from inductor_ext.regions import op
-from inductor_ext.regions.claims import Declined
-from inductor_ext.regions.nodes import source_line
-from inductor_ext.regions.workspace import INDUCTORS_US
+from inductor_ext.plan.workspace import INDUCTORS_US, Declined
+from inductor_ext.region import op
 from schedules.target import Target
 
 _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}

@@ -7,7 +7,7 @@ work across one, and `remove_dead` drops one that nothing waits for.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from inductor_ext.ir.program import Barrier, Block, Op, Value
+from inductor_ext.ir.program import MBARRIER, Barrier, Block, Op, Value
 
 BLOCK, FENCE = Barrier("block"), Barrier("fence")
 
@@ -18,21 +18,6 @@ class Access:
     """The allocation or the kernel argument."""
     writes: bool
     by_threads: bool
-    """Otherwise by the copy engine or the tensor cores, which see memory through the asynchronous proxy."""
-
-
-_ACCESSES = {
-    # opcode: (how many leading operands are memory, whether it writes, whether threads do it)
-    "load": (1, False, True),
-    "store": (1, True, True),
-    "shared_load": (1, False, True),
-    "shared_store": (1, True, True),
-    "init": (1, True, True),
-    "arrive": (1, True, True),
-    "tma_load": (1, True, False),
-    "tma_store": (1, False, False),
-    "mma": (2, False, False),
-}
 
 
 class _Memory:
@@ -48,8 +33,9 @@ class _Memory:
                 self.buffers.update((new, self.buffers[old]) for new, old in pairs if old in self.buffers)
 
     def accesses(self, op: Op) -> list[Access]:
-        count, writes, by_threads = _ACCESSES.get(op.opcode, (0, False, False))
-        return [Access(self.buffers[value], writes, by_threads) for value in op.operands[:count]]
+        effects = op.effects
+        operands = op.operands[: effects.writes or effects.reads]
+        return [Access(self.buffers[value], effects.writes > 0, effects.by_threads) for value in operands]
 
     def all_accesses(self, block: Block) -> list[Access]:
         return [access for op in block.walk() for access in self.accesses(op)]
@@ -123,7 +109,7 @@ class _Inserter:
 
     def _barriers(self, guarded: list[Value], latest: dict[Value, Value]) -> Iterator[Op]:
         """Each thread fences its own accesses, and then all meet."""
-        staged = [x for x in guarded if x.type.storage == "shared" and x.type.dtype != "mbarrier"]
+        staged = [x for x in guarded if x.type.storage == "shared" and x.type.dtype != MBARRIER]
         for kind, values in ((FENCE, staged), (BLOCK, guarded)):
             if values:
                 self._made += 1

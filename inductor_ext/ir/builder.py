@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,10 +11,10 @@ import sympy
 from sympy import Expr, Symbol
 
 from inductor_ext.ir.program import Block, Bound, Op, Shape, Type, Value, placeholder
-from inductor_ext.regions.dtypes import literal
-from inductor_ext.regions.index import expand, symbol
-from inductor_ext.regions.ops import OPS
-from inductor_ext.regions.region import expressions, map_expressions
+from inductor_ext.region.dtypes import BOOL, INT32, DType
+from inductor_ext.region.index import expand, symbol
+from inductor_ext.region.ops import OPS
+from inductor_ext.region.values import map_expressions, symbols_in
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -21,7 +22,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 class Builder:
-    def __init__(self, index_dtype: str) -> None:
+    def __init__(self, index_dtype: DType) -> None:
         self.index_dtype = index_dtype
         self._ops: list[Op] = []
         self._arguments: list[Value] = []
@@ -40,6 +41,9 @@ class Builder:
         value = Value(unique, type)
         self._named[symbol(value.name)] = value
         return value
+
+    def aliases(self, values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(self.value(value.name, value.type) for value in values)
 
     def argument(self, name: str, type: Type) -> Value:
         self._arguments.append(self.value(name, type))
@@ -72,7 +76,7 @@ class Builder:
 
     def _bind(self, attribute: Any, first: int = 0) -> tuple[tuple[Value, ...], Any, Shape]:
         """The values that some expressions name, those expressions in placeholders, and their shape."""
-        names = sorted(set().union(*(expr.free_symbols for expr in expressions(attribute))), key=str)
+        names = sorted(symbols_in(attribute), key=str)
         renamed = {name: placeholder(first + position) for position, name in enumerate(names)}
         operands = tuple(self._named[name] for name in names)
         shape = broadcast_shapes(*(operand.type.shape for operand in operands))
@@ -84,11 +88,11 @@ class Builder:
         return symbol(self.cast(value, self.index_dtype, value.name).name)
 
     def program_id(self) -> Expr:
-        return self.as_index(self.emit("block", Type("int32"), "program_id"))
+        return self.as_index(self.emit("block", Type(INT32), "program_id"))
 
     def lanes(self, name: str, count: int, dim: int) -> Expr:
         """0 to count - 1 along one dimension of a matrix."""
-        return self.as_index(self.emit(name, Type("int32", (count, 1) if dim == 0 else (1, count)), "arange"))
+        return self.as_index(self.emit(name, Type(INT32, (count, 1) if dim == 0 else (1, count)), "arange"))
 
     def index(self, name: str, expr: Expr | int) -> Value:
         expr = sympy.sympify(expr)
@@ -103,6 +107,11 @@ class Builder:
         """Compute an expression once, under a name."""
         return expr if expr.is_Atom else symbol(self.index(name, expr).name)
 
+    def extreme(self, name: str, op: str, *exprs: Expr) -> Expr:
+        """The `minimum` or the `maximum` of some indices."""
+        values = (self.index(name, expr) for expr in exprs)
+        return symbol(functools.reduce(functools.partial(self.apply, op, name=name), values).name)
+
     def inside(self, name: str, bounds: Sequence[Bound]) -> Value | None:
         """A mask, or None if there is nothing to check."""
         if not bounds:
@@ -112,8 +121,8 @@ class Builder:
             holds = all(
                 bound.index >= 0 if bound.limit is None else bound.index < bound.limit for bound in bounds
             )
-            return self.constant(name, Type("bool"), str(holds))
-        return self.emit(name, Type("bool", shape), "inside", *operands, attribute=attribute)
+            return self.constant(name, Type(BOOL), str(holds))
+        return self.emit(name, Type(BOOL, shape), "inside", *operands, attribute=attribute)
 
     def offset(self, name: str, pointer: Value, elements: Expr) -> Value:
         """The part that moves with a loop is added last, so that the rest can be hoisted."""
@@ -130,7 +139,7 @@ class Builder:
     def constant(self, name: str, type: Type, literal: str) -> Value:
         return self.emit(name, type, "constant", attribute=literal)
 
-    def cast(self, value: Value, dtype: str, name: str) -> Value:
+    def cast(self, value: Value, dtype: DType, name: str) -> Value:
         return (
             value
             if value.type.dtype == dtype
@@ -149,8 +158,7 @@ class Builder:
         """A float is a number in the dtype of the last value."""
         dtype = next(operand.type.dtype for operand in reversed(operands) if isinstance(operand, Value))
         values = [
-            x if isinstance(x, Value) else self.constant("c", Type(dtype), literal(x, dtype))
-            for x in operands
+            x if isinstance(x, Value) else self.constant("c", Type(dtype), dtype.literal(x)) for x in operands
         ]
         type = Type(OPS[op].result_dtype(dtype), broadcast_shapes(*(value.type.shape for value in values)))
         return self.emit(name or f"{op}_v", type, "apply", *values, attribute=op)
@@ -196,8 +204,13 @@ class Builder:
 
     # Control
 
-    def when(self, condition: Value, body: Callable[[], Sequence[Value]]) -> None:
-        self.append(Op("when", (condition,), (), None, self.nested((), body)))
+    def when(
+        self, condition: Value, initial: Sequence[Value], body: Callable[..., Sequence[Value]]
+    ) -> tuple[Value, ...]:
+        """`body(*initial)` if the condition holds, and otherwise the initial values."""
+        carried = self.aliases(initial)
+        block = self.nested(carried, lambda: body(*carried))
+        return self.append(Op("when", (condition, *initial), self.aliases(initial), None, block))
 
     def loop(
         self,
@@ -214,9 +227,8 @@ class Builder:
         """
         limit = self.index(f"{name}_stop", stop)
         counter = self.value(name, Type(self.index_dtype))
-        carried = tuple(self.value(value.name, value.type) for value in initial)
+        carried = self.aliases(initial)
         self._counters.append(symbol(counter.name))
         block = self.nested((counter, *carried), lambda: body(self._counters[-1], *carried))
         self._counters.pop()
-        results = tuple(self.value(value.name, value.type) for value in initial)
-        return self.append(Op("loop", (limit, *initial), results, (step, stages), block))
+        return self.append(Op("loop", (limit, *initial), self.aliases(initial), (step, stages), block))

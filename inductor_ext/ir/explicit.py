@@ -1,26 +1,5 @@
-"""Ops that are explicit about shared memory, asynchronous work and waiting.
+"""Build the ops that are explicit about shared memory, asynchronous work and waiting.
 
-| opcode | operands | attribute | result |
-| --- | --- | --- | --- |
-| `barrier` | what it guards | `Barrier` | the same tiles and buffers, with no copy |
-| `allocate` | | | a buffer in shared memory |
-| `shared_store` | buffer, slot, tile | | |
-| `shared_load` | buffer, slot | | its elements, as one row that every warp holds |
-| `tma_load` | buffer, slot, mbarriers, descriptor, coordinates | | |
-| `tma_store` | buffer, slot, descriptor, coordinates | | |
-| `init` | mbarriers | | each now waits for one arrival |
-| `expect` | mbarriers, slot | bytes | an arrival, and so many bytes still to land |
-| `arrive` | mbarriers, slot, [condition] | | |
-| `phase` | | even or odd | that phase |
-| `flip` | phase | | the other one |
-| `advance` | slot, phase | depth | the ring's next slot, and its phase |
-| `accumulator` | | `MmaLayout` | zeros |
-| `mma` | a, b, slot, accumulator | which are transposed | `accumulator + a @ b`, still running |
-| `relayout` | tile | | the tile in the program's layout |
-| `specialize` | | | its body's partitions run side by side |
-| `partition` | | `Partition` | |
-
-The wait on an mbarrier has three more operands than results: the mbarriers, a slot and a phase.
 Builders place waits. Block barriers and fences are left to `barriers.py`.
 """
 
@@ -29,9 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from inductor_ext.ir.builder import Builder
-from inductor_ext.ir.program import PHASE, Barrier, Op, Shape, Type, Value
+from inductor_ext.ir.program import MBARRIER, PHASE, Barrier, Op, Shape, Type, Value
+from inductor_ext.region.dtypes import INT32, DType
 
-SLOT = Type("int32")
+SLOT = Type(INT32)
 
 
 @dataclass(frozen=True)
@@ -84,28 +64,24 @@ class Partition:
         return self.name
 
 
-def allocate(builder: Builder, name: str, dtype: str, shape: Shape) -> Value:
+def allocate(builder: Builder, name: str, dtype: DType, shape: Shape) -> Value:
     return builder.emit(name, Type(dtype, shape, storage="shared"), "allocate")
 
 
 def mbarriers(builder: Builder, name: str, count: int) -> Value:
-    buffer = allocate(builder, name, "mbarrier", (count, 1))
+    buffer = allocate(builder, name, MBARRIER, (count, 1))
     builder.effect("init", buffer)
     return buffer
 
 
 def barrier(builder: Builder, kind: Barrier, *guarded: Value) -> tuple[Value, ...]:
-    return builder.append(Op("barrier", guarded, _aliases(builder, guarded), kind))
+    return builder.append(Op("barrier", guarded, builder.aliases(guarded), kind))
 
 
 def wait(builder: Builder, on: Value, slot: Value, phase: Phase, *guarded: Value) -> tuple[Value, ...]:
     """Wait until one of the mbarriers `on` has completed a phase."""
     operands = (*guarded, on, slot, phase.value)
-    return builder.append(Op("barrier", operands, _aliases(builder, guarded), Barrier("mbarrier_wait")))
-
-
-def _aliases(builder: Builder, values: Sequence[Value]) -> tuple[Value, ...]:
-    return tuple(builder.value(value.name, value.type) for value in values)
+    return builder.append(Op("barrier", operands, builder.aliases(guarded), Barrier("mbarrier_wait")))
 
 
 def specialize(builder: Builder, *partitions: tuple[Partition, Callable[[], Sequence[Value]]]) -> None:

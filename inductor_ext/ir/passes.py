@@ -39,7 +39,7 @@ def merge_duplicates(block: Block) -> Block:
 def _merge(block: Block, seen: dict[object, Op], merged: dict[Value, Value]) -> Block:
     ops = []
     # A loop's starting values stay its own, so that each can become one variable of the kernel.
-    carried = {value for op in block.ops if op.opcode == "loop" for value in op.operands[1:]}
+    carried = {initial for op in block.ops for initial, *_ in op.carried}
     for op in block.ops:
         op = replace(op, operands=tuple(merged.get(value, value) for value in op.operands))
         if op.body:
@@ -59,7 +59,7 @@ def remove_dead(block: Block) -> Block:
     """
     live, ops = set(block.yields), []
     for op in reversed(block.ops):
-        if op.has_effect or not live.isdisjoint(op.results):
+        if op.is_lasting or not live.isdisjoint(op.results):
             if op.body:
                 op = replace(op, body=remove_dead(op.body))
             live.update(op.uses)

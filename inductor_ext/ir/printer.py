@@ -3,8 +3,8 @@
 from sympy import Expr
 
 from inductor_ext.ir.program import Block, Bound, Op, placeholder
-from inductor_ext.regions.index import symbol
-from inductor_ext.regions.notation import spell
+from inductor_ext.region.index import symbol
+from inductor_ext.region.notation import spell
 
 
 def print_expression(expr: Expr, names: list[str]) -> str:

@@ -1,33 +1,4 @@
-"""The IR. A program is a block of ops on tiles, and an op may hold a block of its own.
-
-| opcode | operands | attribute | result |
-| --- | --- | --- | --- |
-| `program_id` | | | this block's number |
-| `arange` | | | 0, 1, ... along the one dimension of its shape that is longer than 1 |
-| `constant` | | literal | that literal, filling the result's shape |
-| `index` | integers | expression | its value |
-| `inside` | integers | bounds | whether all of them hold |
-| `offset` | pointer, integers | expression | the pointer moved by that many elements |
-| `cast`, `broadcast` | value | | the value in the result's dtype, or shape |
-| `apply` | values | row of the op table | that op |
-| `reshape` | tile | | the same elements in the result's shape |
-| `squeeze` | tile | | it without its last dimension, which is of one element |
-| `reduce` | tiles | dimension | them merged along it by the body, which takes two sets of scalars |
-| `assert` | condition | message | |
-| `halves` | tile | | its left and its right columns |
-| `swap` | tile | distance | at each column, the element of `column ^ distance` |
-| `dot` | a, b, accumulator | whether TF32 | `accumulator + a @ b` |
-| `finished` | accumulator | | the same, once every `dot` so far has ended |
-| `load` | pointer, [mask] | | the elements, zero where masked |
-| `store` | pointer, value, [mask] | | |
-| `when` | condition | | |
-| `loop` | stop, initial values | step, stages | what the body yielded last |
-
-Expressions call the operands `_0`, `_1` and so on. A loop's body receives its counter, which starts
-at zero, and then the carried values. The body of a `reduce` sees nothing outside itself.
-
-The ops for shared memory and synchronisation are listed in `explicit.py`.
-"""
+"""The IR. A program is a block of ops on tiles, and an op may hold a block. `opcodes.py` lists the ops."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,15 +6,17 @@ from typing import Any, Literal
 
 from sympy import Expr, Symbol
 
-from inductor_ext.regions.index import symbol
-from inductor_ext.regions.tma import Descriptor
+from inductor_ext.ir.opcodes import OPCODES, PURE, Effects
+from inductor_ext.region.dtypes import DType
+from inductor_ext.region.index import symbol
+from inductor_ext.transforms.descriptors import Descriptor
 
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Type:
-    dtype: str
+    dtype: DType
     shape: Shape = ()
     pointer: bool = False
     storage: Literal["registers", "shared", "descriptor"] = "registers"
@@ -51,12 +24,15 @@ class Type:
 
     def __str__(self) -> str:
         prefix = "*" * self.pointer if self.storage == "registers" else f"{self.storage} "
-        return prefix + self.dtype + (str(list(self.shape)) if self.shape else "")
+        return prefix + self.dtype.name + (str(list(self.shape)) if self.shape else "")
 
 
-PHASE = Type("phase")
-_WRITES = ("store", "assert", "shared_store", "tma_load", "tma_store", "init", "expect", "arrive")
-_KEEP_THEIR_PLACE = ("load", "shared_load", "mma", "allocate", "barrier", *_WRITES)
+MBARRIER = DType("mbarrier", 64)
+PHASE = Type(DType("phase", 32))
+
+
+class InvalidProgram(ValueError):
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +69,22 @@ class Op:
     attribute: Any = None
     body: "Block | None" = None
 
+    def __post_init__(self) -> None:
+        if self.opcode not in OPCODES:
+            raise InvalidProgram(f"{self.opcode} has no row in OPCODES, which has to declare its effects")
+
+    @property
+    def effects(self) -> Effects:
+        return OPCODES[self.opcode]
+
+    @property
+    def carried(self) -> list[tuple[Value, Value, Value, Value]]:
+        """For each value that a `loop` or a `when` carries: it before, in the body, as yielded, and after."""
+        if self.opcode not in ("loop", "when") or self.body is None:
+            return []
+        inside = self.body.arguments[self.opcode == "loop" :]
+        return list(zip(self.operands[1:], inside, self.body.yields, self.results, strict=True))
+
     @property
     def uses(self) -> Iterator[Value]:
         """Every value that it reads, its body's included."""
@@ -102,15 +94,13 @@ class Op:
             yield from self.body.yields
 
     @property
-    def has_effect(self) -> bool:
-        return self.opcode in _WRITES or (
-            self.body is not None and any(op.has_effect for op in self.body.ops)
-        )
+    def is_lasting(self) -> bool:
+        return self.effects.lasting or (self.body is not None and any(op.is_lasting for op in self.body.ops))
 
     @property
     def is_pure(self) -> bool:
         """It depends on its operands alone, so it may be moved and merged freely."""
-        return self.opcode not in _KEEP_THEIR_PLACE and self.body is None
+        return self.effects == PURE
 
 
 @dataclass(frozen=True)
@@ -158,6 +148,8 @@ class Program:
     counts: tuple[Expr, ...] = ()
     descriptors: tuple[Descriptor, ...] = ()
     uses_wgmma: bool = False
+    first_blocks: tuple[Expr, ...] = ()
+    """The first block that takes each branch."""
 
 
 def placeholder(position: int) -> Symbol:

@@ -1,97 +1,119 @@
-"""Run combiners on tiles: within a thread, from step to step of a loop, and across threads."""
+"""Compute the statistics of rows: from step to step of a loop, or from slices that are held on chip."""
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from inductor_ext.ir.builder import Builder
+from inductor_ext.ir import partials
+from inductor_ext.ir.partials import Partial
 from inductor_ext.ir.program import Shape, Type, Value
-from inductor_ext.regions import dtypes
-from inductor_ext.regions.combiners import COMBINERS, identity_of
-
-Elements = tuple[Value, Value | None]
-"""A tile of elements, and the mask of the lanes that count."""
-
-
-@dataclass(frozen=True)
-class Partial:
-    """A combiner's state, with one partial result in each lane."""
-
-    combiner: str
-    fields: tuple[Value, ...]
+from inductor_ext.ir.tiles import Frame, Tiles
+from inductor_ext.region.combiners import COMBINERS
+from inductor_ext.region.values import Reduce
+from inductor_ext.transforms.nest import Statistic
 
 
-def flattened(partials: Sequence[Partial]) -> list[Value]:
-    return [field for each in partials for field in each.fields]
+def is_summarised(reduce: Reduce) -> bool:
+    """Whether this is a costly combiner that is given elements, and not the states of an earlier launch."""
+    return COMBINERS[reduce.combiner].summarise is not None and not reduce.merges_states
 
 
-def regrouped(values: Sequence[Value], like: Sequence[Partial]) -> list[Partial]:
-    rest = iter(values)
-    return [Partial(each.combiner, tuple(next(rest) for _ in each.fields)) for each in like]
+def fields_of(statistics: Sequence[Statistic], states: Sequence[Partial]) -> dict[int, Value]:
+    """The region's values that some states stand for."""
+    pairs = zip(statistics, states, strict=True)
+    return {position: state.fields[i] for each, state in pairs for i, position in each.fields.items()}
 
 
-def identity(builder: Builder, combiner: str, types: Sequence[Type]) -> Partial:
-    numbers = identity_of(combiner, [type.dtype for type in types])
-    fields = (
-        builder.constant(combiner, type, dtypes.literal(number, type.dtype))
-        for type, number in zip(types, numbers, strict=True)
-    )
-    return Partial(combiner, tuple(fields))
+class Statistics:
+    """In a loop, a cheap combiner keeps a state in each lane, and a costly one a summary of each line."""
+
+    def __init__(self, frame: Frame, height: int) -> None:
+        self._region, self._builder, self._height = frame.region, frame.builder, height
+
+    def initial(self, reduce: Reduce, shape: Shape) -> Partial:
+        types = [Type(self._region.values[each].dtype, shape) for each in reduce.elements]
+        if is_summarised(reduce):
+            fields = len(COMBINERS[reduce.combiner].identity(reduce.dtype))
+            types = [Type(reduce.dtype, self._summary_shape(shape))] * fields
+        return partials.identity(self._builder, reduce.combiner, types)
+
+    def updated(self, state: Partial, reduce: Reduce, tiles: Tiles) -> Partial:
+        if is_summarised(reduce):
+            return self._summarised(state, reduce, tiles)
+        return partials.merged(self._builder, [state, tiles.lanes_of(reduce)])
+
+    def finished(self, statistics: Sequence[Statistic], states: Sequence[Partial]) -> dict[int, Value]:
+        """After a loop. All that is left to merge shares one trip across the threads."""
+        if any(is_summarised(each.reduce) for each in statistics):
+            pairs = zip(statistics, states, strict=True)
+            states = [
+                state if is_summarised(each.reduce) else self._condensed(state) for each, state in pairs
+            ]
+        return self._results(statistics, self._across_lanes(states))
+
+    def of_slices(self, statistics: Sequence[Statistic], slices: Sequence[Tiles]) -> dict[int, Value]:
+        builder = self._builder
+        cheap, costly = ([x for x in statistics if is_summarised(x.reduce) == flag] for flag in (False, True))
+        states = self._across_lanes(
+            [partials.merged(builder, [x.lanes_of(each.reduce) for x in slices]) for each in cheap]
+        )
+        for each in costly:
+            elements = [self._elements(tiles, each.reduce, tiles.shape) for tiles in slices]
+            states.append(partials.summarise(builder, each.reduce.combiner, elements, 1))
+        return self._results(cheap + costly, states)
+
+    def _results(self, statistics: Sequence[Statistic], states: list[Partial]) -> dict[int, Value]:
+        """The statistics of a block's only row are scalars, so that none has a layout to convert."""
+        shape = (self._height, 1) if self._height > 1 else ()
+        return {i: self._builder.reshape(value, shape) for i, value in fields_of(statistics, states).items()}
+
+    def _across_lanes(self, states: Sequence[Partial]) -> list[Partial]:
+        if self._region.invariant:
+            return partials.reduce_in_pairs(self._builder, states)
+        return partials.reduce(self._builder, states, 1)
+
+    def _elements(self, tiles: Tiles, reduce: Reduce, shape: Shape) -> partials.Elements:
+        def shaped(value: Value) -> Value:
+            return self._builder.reshape(self._builder.broadcast(value, tiles.shape), shape)
+
+        valid = tiles.mask("valid", reduce.mask)
+        return shaped(tiles.value(reduce.elements[0])), valid and shaped(valid)
+
+    def _summary_shape(self, shape: Shape) -> Shape:
+        return shape[0], 1
+
+    def _summarised(self, state: Partial, reduce: Reduce, tiles: Tiles) -> Partial:
+        elements = self._elements(tiles, reduce, tiles.shape)
+        return partials.summarise(self._builder, reduce.combiner, [elements], 1, before=state)
+
+    def _condensed(self, state: Partial) -> Partial:
+        """A cheap combiner's lanes, merged down to the shape of a summary."""
+        return partials.reduce(self._builder, [state], 1)[0]
 
 
-def padded(
-    builder: Builder, combiner: str, fields: Sequence[Value], valid: Value | None, shape: Shape
-) -> Partial:
-    """Lanes past the end take the identity, after the prologue, which may turn zero into anything."""
-    if valid:
-        blank = identity(builder, combiner, [Type(field.type.dtype) for field in fields])
-        fields = [builder.apply("where", valid, *pair) for pair in zip(fields, blank.fields, strict=True)]
-    return Partial(combiner, tuple(builder.broadcast(field, shape) for field in fields))
+class StatisticsByThread(Statistics):
+    """Each thread keeps a summary of its own, so that threads do not meet until the loop ends."""
 
+    def __init__(self, frame: Frame, height: int, threads: int, vector: int) -> None:
+        super().__init__(frame, height)
+        self._threads, self._vector = threads, vector
 
-def merged(builder: Builder, partials: Sequence[Partial]) -> Partial:
-    """Lane by lane, so within each thread."""
-    combiner = partials[0].combiner
-    merge = functools.partial(COMBINERS[combiner].merge, builder.apply)
-    return Partial(combiner, tuple(functools.reduce(merge, (each.fields for each in partials))))
+    def _summary_shape(self, shape: Shape) -> Shape:
+        return shape[0], self._threads
 
+    def _by_thread(self, shape: Shape) -> Shape:
+        """A tile as [row, repeat, thread, element of a vector]. Dimensions 1 and 3 lie within a thread."""
+        return shape[0], shape[1] // (self._threads * self._vector), self._threads, self._vector
 
-def reduce(builder: Builder, partials: Sequence[Partial], *dims: int) -> list[Partial]:
-    """Reduce several states as one, so that their partial results share a trip through shared memory."""
+    def _summarised(self, state: Partial, reduce: Reduce, tiles: Tiles) -> Partial:
+        elements = self._elements(tiles, reduce, self._by_thread(tiles.shape))
+        fresh = partials.summarise(self._builder, reduce.combiner, [elements], 3, 1)
+        return partials.merged(self._builder, [state, self._for_each_thread(fresh)])
 
-    def body(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
-        pairs = zip(regrouped(left, partials), regrouped(right, partials), strict=True)
-        return flattened([merged(builder, pair) for pair in pairs])
+    def _condensed(self, state: Partial) -> Partial:
+        fields = tuple(self._builder.reshape(x, self._by_thread(x.type.shape)) for x in state.fields)
+        return self._for_each_thread(*partials.reduce(self._builder, [Partial(state.combiner, fields)], 3, 1))
 
-    values: Sequence[Value] = flattened(partials)
-    names = [each.combiner for each in partials for _ in each.fields]
-    for dim in dims:
-        if values and values[0].type.shape[dim] > 1:
-            values = builder.reduce(names, values, dim, body)
-    return regrouped(values, partials)
-
-
-def reduce_in_pairs(builder: Builder, partials: Sequence[Partial]) -> list[Partial]:
-    """Reduce rows by a tree of neighbours. Triton's own order would depend on the layout that it picks."""
-    while partials and (shape := partials[0].fields[0].type.shape)[1] > 1:
-        pairs = [builder.reshape(field, (shape[0], shape[1] // 2, 2)) for field in flattened(partials)]
-        halved = flattened(reduce(builder, regrouped(pairs, partials), 2))
-        partials = regrouped([builder.squeeze(field) for field in halved], partials)
-    return list(partials)
-
-
-def summarise(builder: Builder, combiner: str, slices: Sequence[Elements], *dims: int) -> Partial:
-    """A costly combiner's state over some dimensions of some tiles, from cheap reductions over them."""
-
-    def fold(cheap: str, term: Callable[[Value], Value | float]) -> Value:
-        lanes = []
-        for element, valid in slices:
-            if isinstance(value := term(element), float):
-                value = builder.constant("c", Type(element.type.dtype), repr(value))
-            lanes.append(padded(builder, cheap, [value], valid, element.type.shape))
-        [folded] = reduce(builder, [merged(builder, lanes)], *dims)
-        return folded.fields[0]
-
-    from_folds = COMBINERS[combiner].summarise
-    assert from_folds is not None
-    return Partial(combiner, tuple(from_folds(builder.apply, fold)))
+    def _for_each_thread(self, state: Partial) -> Partial:
+        builder, shape = self._builder, (self._height, self._threads)
+        return Partial(
+            state.combiner, tuple(builder.reshape(builder.squeeze(x), shape) for x in state.fields)
+        )

@@ -1,17 +1,19 @@
 """Evaluate a region's scalar program on whole tiles."""
 
+import collections
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
-from sympy import Expr, Integer, Symbol
+from sympy import Expr, Symbol
 
-from inductor_ext.ir import statistics
+from inductor_ext.ir import partials
 from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.program import Bound, Shape, Type, Value
-from inductor_ext.regions.index import ZERO, Mask, Space, known_divisor, symbol
-from inductor_ext.regions.region import (
-    COLUMN,
+from inductor_ext.region.dtypes import BOOL, INT32, INT64
+from inductor_ext.region.index import Space, Within, symbol
+from inductor_ext.region.region import Region
+from inductor_ext.region.values import (
     Apply,
     Cast,
     Constant,
@@ -19,130 +21,126 @@ from inductor_ext.regions.region import (
     Load,
     Position,
     Reduce,
-    Region,
     Store,
     Subscript,
     Swap,
+    is_accumulation,
 )
-from schedules.units import round_up
+
+Point = dict[Symbol, Expr]
 
 
-def overhang(extent: Expr, block: int) -> Expr:
-    """How far whole blocks can reach along an axis."""
-    if extent.is_Integer:
-        return Integer(round_up(int(extent), block))
-    return extent if known_divisor(extent) % block == 0 else extent + block
-
-
-@dataclass(frozen=True)
 class Frame:
     """A kernel under construction, with its parameters declared."""
 
-    builder: Builder
-    region: Region
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-
-    @staticmethod
-    def of(region: Region, wide: bool) -> "Frame":
-        builder = Builder("int64" if wide else "int32")
-        inputs, outputs = (
-            tuple(builder.argument(f"{name}{i}", Type(t.dtype, pointer=True)) for i, t in enumerate(tensors))
+    def __init__(self, region: Region, wide: bool) -> None:
+        self.region, self.builder = region, Builder(INT64 if wide else INT32)
+        self.inputs, self.outputs = (
+            [self.builder.argument(f"{name}{i}", Type(x.dtype, pointer=True)) for i, x in enumerate(tensors)]
             for name, tensors in (("in", region.inputs), ("out", region.outputs))
         )
         for size in region.size_symbols:
-            builder.argument(size.name, Type(builder.index_dtype))
-        return Frame(builder, region, inputs, outputs)
+            self.builder.argument(size.name, Type(self.builder.index_dtype))
+        self.subscripts = {x.name: i for i, x in enumerate(region.values) if isinstance(x, Subscript)}
+
+
+@dataclass(eq=False)
+class Tiles:
+    """The values of a region where some axes are bound to tiles of indices. It sees those of outer scopes."""
+
+    frame: Frame
+    corner: Point
+    """The first index along each axis."""
+    coordinates: Point
+    reach: Point
+    """What the coordinates stay below, which decides the masks."""
+    shape: Shape = ()
+    unmasked: Symbol | None = None
+    """An axis whose edge the tile is known not to cross."""
+    spread: Symbol | None = None
+    """A vector along this axis is loaded at the tile's shape, so that each thread reads its elements from
+    the cache instead of getting them through shared memory."""
+    known: collections.ChainMap[int, Value] = field(default_factory=collections.ChainMap)
+
+    def within(self, axis: Symbol, start: Expr, index: Expr, reach: Expr, shape: Shape) -> "Tiles":
+        """An inner scope, with one more axis bound."""
+        bound = self.corner | {axis: start}, self.coordinates | {axis: index}, self.reach | {axis: reach}
+        return Tiles(self.frame, *bound, shape, known=self.known.new_child())
+
+    @property
+    def _builder(self) -> Builder:
+        return self.frame.builder
 
     @functools.cached_property
-    def subscripts(self) -> dict[Symbol, int]:
-        return {value.name: i for i, value in enumerate(self.region.values) if isinstance(value, Subscript)}
-
-    def peel_off(self, name: str, block: Expr, count: Expr, inner: Expr) -> tuple[Expr, Expr]:
-        """Split a block's number into one of `count` outer positions and one of `inner` inner ones."""
-        if count == 1:
-            return ZERO, block
-        outer, rest = Space({}).divmod(block, self.builder.let(f"blocks_per_{name}", inner))
-        return self.builder.let(name, outer), self.builder.let(f"block_in_{name}", rest)
-
-
-class Tiles:
-    """The values of a region where each axis is bound to a tile of indices."""
-
-    def __init__(
-        self,
-        frame: Frame,
-        coordinates: Mapping[Symbol, Expr],
-        reach: Mapping[Symbol, Expr],
-        known: Mapping[int, Value] | None = None,
-        unmasked: Symbol | None = None,
-        shape: Shape = (),
-    ) -> None:
-        """Coordinates stay below `reach`, which decides the masks. None is needed on the `unmasked` axis.
-
-        `shape` is the tile's. In a reduction, a vector along the columns is loaded at that shape, so that
-        each thread reads its elements from the cache instead of getting them through shared memory.
-        """
-        self._frame, self._builder = frame, frame.builder
-        self._coordinates, self._space, self._unmasked = coordinates, Space(reach), unmasked
-        self._values, self._shape = dict(known or {}), shape
-
-    def define(self, values: Mapping[int, Value]) -> None:
-        self._values.update(values)
+    def _space(self) -> Space:
+        return Space(self.reach)
 
     def value(self, position: int) -> Value:
         """Its arguments are evaluated first, each in turn, as a recursion would."""
         pending = [position]
         while pending:
-            if (current := pending[-1]) in self._values:
+            if (current := pending[-1]) in self.known:
                 pending.pop()
-            elif missing := [x for x in self._frame.region.values[current].args if x not in self._values]:
+            elif missing := [x for x in self.frame.region.values[current].args if x not in self.known]:
                 pending += reversed(missing)
             else:
-                self._values[current] = self._evaluate(current)
-        return self._values[position]
+                self.known[current] = self._evaluate(current)
+        return self.known[position]
+
+    def compute_ahead(self, roots: Iterable[int]) -> None:
+        """Evaluate whatever some values need that takes no further axis and no unfinished accumulation."""
+        region = self.frame.region
+        for position in region.needed_for(roots, given=self.known):
+            value, is_bound = region.values[position], region.spans[position] <= self.coordinates.keys()
+            if is_bound and not is_accumulation(value) and all(arg in self.known for arg in value.args):
+                self.value(position)
 
     def _evaluate(self, position: int) -> Value:
         builder = self._builder
-        match value := self._frame.region.values[position]:
+        match value := self.frame.region.values[position]:
             case Load():
-                return self._load(value, f"x{value.input}", self._shape if value.address.has(COLUMN) else ())
+                spreads = self.spread in value.address.free_symbols
+                return self._load(value, f"x{value.input}", self.shape if spreads else ())
             case Constant(dtype, literal):
                 return builder.constant("c", Type(dtype), literal)
             case Position(dtype, index):
-                return builder.cast(builder.index("position", self._at(index)), dtype, "position")
+                return builder.cast(builder.index("position", self.at(index)), dtype, "position")
             case Inside(mask):
-                return self.mask("inside", mask) or builder.constant("inside", Type("bool"), "True")
+                return self.mask("inside", mask) or builder.constant("inside", Type(BOOL), "True")
             case Cast(dtype, (source,)):
                 return builder.cast(self.value(source), dtype, f"as_{dtype}")
             case Apply(_, op, args):
                 return builder.apply(op, *map(self.value, args))
             case Subscript():
                 return self._checked(value)
-            case Swap(dtype, (source,), distance):
+            case Swap(dtype, (source,), _, distance):
                 return builder.emit(
-                    "swapped", Type(dtype, self._shape), "swap", self.value(source), attribute=distance
+                    "swapped", Type(dtype, self.shape), "swap", self.value(source), attribute=distance
                 )
-            case Reduce() if value.width:
-                return self._reduced_in_groups(value)
-        raise AssertionError(f"the kernel's builder has to supply {value}")
+            case Reduce(group=int(group)):
+                return self._reduced_in_groups(value, group)
+        raise AssertionError(f"no loop has computed {value}")
 
-    def _reduced_in_groups(self, reduce: Reduce) -> Value:
-        """Every lane of a group gets the group's result."""
-        builder, (rows, columns) = self._builder, self._shape
-        elements, valid = [self.value(arg) for arg in reduce.args], self.mask("valid", reduce.mask)
-        state = statistics.padded(builder, reduce.combiner, elements, valid, self._shape)
-        groups = rows, columns // reduce.width, reduce.width
-        state = replace(state, fields=tuple(builder.reshape(field, groups) for field in state.fields))
-        [result] = statistics.reduce(builder, [state], 2)
-        return builder.reshape(builder.broadcast(result.fields[reduce.field], groups), self._shape)
+    def lanes_of(self, reduce: Reduce) -> partials.Partial:
+        """A state in each lane: the element there, or the identity where the mask is false."""
+        elements, valid = [self.value(each) for each in reduce.elements], self.mask("valid", reduce.mask)
+        return partials.padded(self._builder, reduce.combiner, elements, valid, self.shape)
 
-    def _at(self, expr: Expr) -> Expr:
-        named = {
-            name: self._frame.subscripts[name] for name in expr.free_symbols & self._frame.subscripts.keys()
-        }
-        subscripts = {name: symbol(self.value(position).name) for name, position in named.items()}
-        return self._space.with_nonnegative_dividends(expr).xreplace({**self._coordinates, **subscripts})
+    def _reduced_in_groups(self, reduce: Reduce, group: int) -> Value:
+        builder, (rows, columns), state = self._builder, self.shape, self.lanes_of(reduce)
+        grouped = tuple(builder.reshape(each, (rows, columns // group, group)) for each in state.fields)
+        [result] = partials.reduce(builder, [replace(state, fields=grouped)], 2)
+        like = grouped[reduce.field]
+        spread = builder.emit("in_groups", like.type, "broadcast", result.fields[reduce.field], like)
+        return builder.reshape(spread, self.shape)
+
+    def at(self, expr: Expr, instead: Mapping[Symbol, Expr] | None = None) -> Expr:
+        """An expression of the region, in the kernel's values."""
+        positions = self.frame.subscripts
+        subscripts = {x: symbol(self.value(positions[x]).name) for x in expr.free_symbols & positions.keys()}
+        return self._space.with_nonnegative_dividends(expr).xreplace(
+            {**self.coordinates, **subscripts, **(instead or {})}
+        )
 
     def _checked(self, subscript: Subscript) -> Value:
         """An index from memory, asserted to be in range. Where it is not it becomes zero, and stays safe."""
@@ -156,28 +154,32 @@ class Tiles:
         builder.effect("assert", holds, attribute="index out of bounds")
         return builder.cast(builder.apply("where", in_range, index, 0.0), builder.index_dtype, "subscript")
 
-    def mask(self, name: str, mask: Mask) -> Value | None:
+    def mask(self, name: str, mask: Iterable[Within]) -> Value | None:
         """Only the bounds that some lane could break."""
         bounds = []
         for condition in mask:
-            if condition.index == self._unmasked:
+            if condition.index == self.unmasked and not condition.extent.has(*self.frame.subscripts):
                 continue
             if not self._space.nonnegative(condition.index):
-                bounds.append(Bound(self._at(condition.index), None))
+                bounds.append(Bound(self.at(condition.index), None))
             if not self._space.below(condition.index, condition.extent):
-                bounds.append(Bound(self._at(condition.index), condition.extent))
+                bounds.append(Bound(self.at(condition.index), self.at(condition.extent)))
         return self._builder.inside(name, list(dict.fromkeys(bounds)))
 
-    def operand(self, position: int, name: str, shape: Shape) -> Value:
-        """A load that fills a whole tile, even along an axis of one element."""
-        load = self._frame.region.values[position]
-        assert isinstance(load, Load)
-        if position not in self._values:
-            self._values[position] = self._load(load, name, shape)
-        return self._builder.broadcast(self._values[position], shape)
+    def operand(self, position: int, name: str, mask: Iterable[Within]) -> Value:
+        """A whole tile, even along an axis of one element, with zeros where the mask is false."""
+        builder, values = self._builder, self.frame.region.values
+        if isinstance(source := values[position], Load) and position not in self.known:
+            self.known[position] = self._load(source, name, self.shape)
+        while isinstance(source, Cast):
+            source = values[source.args[0]]
+        operand, masked = self.value(position), source.mask if isinstance(source, Load) else ()
+        if valid := self.mask("valid", (each for each in mask if each not in masked)):
+            operand = builder.apply("where", valid, operand, 0.0, name=name)
+        return builder.broadcast(operand, self.shape)
 
-    def _load(self, load: Load, name: str, shape: Shape = ()) -> Value:
-        pointer = self._builder.offset(f"{name}_ptr", self._frame.inputs[load.input], self._at(load.address))
+    def _load(self, load: Load, name: str, shape: Shape) -> Value:
+        pointer = self._builder.offset(f"{name}_ptr", self.frame.inputs[load.input], self.at(load.address))
         return self._builder.load(name, pointer, self.mask(f"{name}_mask", load.mask), shape)
 
     def store(self, store: Store) -> None:
@@ -187,9 +189,9 @@ class Tiles:
 
     def read_back(self, store: Store) -> None:
         """Take a value from where an earlier pass stored it, instead of computing it again."""
-        self._values[store.value] = self._builder.load(f"y{store.output}", *self._destination(store))
+        self.known[store.value] = self._builder.load(f"y{store.output}", *self._destination(store))
 
     def _destination(self, store: Store) -> tuple[Value, Value | None]:
-        name, output = f"out{store.output}", self._frame.outputs[store.output]
-        pointer = self._builder.offset(f"{name}_ptr", output, self._at(store.address))
+        name, output = f"out{store.output}", self.frame.outputs[store.output]
+        pointer = self._builder.offset(f"{name}_ptr", output, self.at(store.address))
         return pointer, self.mask(f"{name}_mask", store.mask)

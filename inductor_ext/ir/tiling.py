@@ -1,64 +1,200 @@
-"""How a matmul's product is cut into tiles, and in which order blocks take them."""
+"""What a schedule means for a nest: which tile a block takes, and in what steps it goes along each loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from sympy import Expr, Integer, Symbol
 
-from inductor_ext.ir.program import Value
-from inductor_ext.ir.tiles import Frame, overhang
-from inductor_ext.regions.index import ZERO, Quotient, Remainder, ceiling, expand, known_divisor, symbol
-from inductor_ext.regions.region import BATCH, M, N
-from schedules.matmul import MatmulSchedule
+from inductor_ext.ir.program import Shape
+from inductor_ext.ir.statistics import Statistics, StatisticsByThread
+from inductor_ext.ir.tiles import Frame, Point, Tiles
+from inductor_ext.region.index import (
+    ONE,
+    ZERO,
+    Quotient,
+    Remainder,
+    Space,
+    Within,
+    ceiling,
+    expand,
+    known_divisor,
+    product,
+    symbol,
+)
+from inductor_ext.region.values import Store
+from inductor_ext.transforms.nest import Loop, nest_of, walk
+from inductor_ext.transforms.rows import rows_of
+from schedules.matmul import SMALLEST_SIDE, MatmulSchedule
+from schedules.reduction import ReductionSchedule
+from schedules.units import next_power_of_two, round_up
 
-Point = dict[Symbol, Expr]
+MMA_DEPTH_BITS = 256
+_STATISTIC_ELEMENTS_PER_WARP = 1024
+
+
+def overhang(extent: Expr, block: int) -> Expr:
+    """How far whole blocks can reach along an axis."""
+    if extent.is_Integer:
+        return Integer(round_up(int(extent), block))
+    return extent if known_divisor(extent) % block == 0 else extent + block
+
+
+@dataclass(frozen=True)
+class Steps:
+    width: int
+    held: int | None = None
+    """There is no loop: this many slices lie side by side in registers, and later passes use them again."""
+    early_loads: Sequence[int] = ()
+    """No load moves above a barrier or a store, so a pass over held slices starts these first."""
+    stages: int = 1
+    tail: int | None = None
+    """The last, partial step has this width and runs after the loop, which then needs no mask."""
+    backwards: bool = False
+    read_backs: Sequence[Store] = ()
+    awaited: bool = False
 
 
 class Tiling:
-    def __init__(self, frame: Frame, schedule: MatmulSchedule) -> None:
-        self.frame, self.builder, self.schedule, self.tile = frame, frame.builder, schedule, schedule.tile
-        region, self.extents = frame.region, frame.region.space.extents
-        self.width = self.tile.block_n // schedule.accumulators
-        self.slice_width = self.width // schedule.epilogue_slices
-        blocks = {M: self.tile.block_m} | dict.fromkeys(region.columns, self.width)
-        blocks |= {dot.depth: self.tile.block_k for dot in region.dots.values()}
-        self.reach = self.extents | {axis: overhang(self.extents[axis], x) for axis, x in blocks.items()}
-        self.tiles_m = ceiling(self.extents[M], self.tile.block_m)
-        self.tiles_along = {column: ceiling(self.extents[column], self.width) for column in region.columns}
-        self.tiles_n = expand(sum(self.tiles_along.values(), ZERO))
-        self.blocks = expand(self.extents[BATCH] * self.tiles_m * self.tiles_n)
+    """A block takes `height` rows, and `slices` slices of the columns if its branch has any."""
+
+    spreads_vectors = False
+
+    def __init__(self, frame: Frame, height: int, slice_width: int, slices: int = 1, group: int = 1) -> None:
+        self.frame, self.builder, self.extents = frame, frame.builder, frame.region.extents
+        self.height, self.width, self.slices = height, slice_width * slices, Steps(slice_width, held=slices)
+        self.statistics, self._group = Statistics(frame, height), group
+        self.rows, nest = frame.region.rows, nest_of(frame.region)
+        self.walks_rows = any(loop.axis == self.rows for branch in nest for loop in branch.loops)
+        self._tiles_down = ONE if self.walks_rows else ceiling(self.extents[self.rows], height)
+        self.tiles_across = {
+            x: ceiling(self.extents[x.columns], self.width) if x.columns else ONE for x in nest
+        }
+        self._across = expand(sum(self.tiles_across.values(), ZERO))
+        self.blocks = product(
+            [*(self.extents[axis] for axis in frame.region.outer), self._tiles_down, self._across]
+        )
+
+    def steps(self, loop: Loop) -> Steps:
+        return Steps(self.height if loop.axis == self.rows else self.slices.width)
 
     def position(self, block: Expr) -> tuple[Point, Expr]:
-        """A block's batch and first row, and the number of its tile among all the columns."""
-        tiles = expand(self.tiles_m * self.tiles_n)
-        batch, block = self.frame.peel_off("batch", block, self.extents[BATCH], tiles)
-        tile_m, tile_n = self._tile_position(block)
-        return {BATCH: batch, M: tile_m * self.tile.block_m}, tile_n
+        """A block's outer indices and first row, and its tile's number among all the branches' columns."""
+        corner, outer = {}, self.frame.region.outer
+        for number, axis in enumerate(outer):
+            inner = product([*(self.extents[x] for x in outer[number + 1 :]), self._tiles_down, self._across])
+            corner[axis], block = self._peel_off(axis.name, block, self.extents[axis], inner)
+        down, across = self._tile_position(block)
+        return corner | {self.rows: down * self.height}, across
 
-    def coordinates(self, corner: Point, width: int, column: Symbol = N) -> Point:
-        builder = self.builder
-        return corner | {
-            M: builder.let("m", corner[M] + builder.lanes("rows", self.tile.block_m, 0)),
-            column: builder.let("n", corner[column] + builder.lanes("columns", width, 1)),
-        }
+    def first_block(self, across: Expr) -> Expr:
+        """A block whose tile has this number among the columns."""
+        return (
+            across * min(self._group, self._tiles_down)
+            if self._tiles_down.is_Integer
+            else across * self._group
+        )
 
-    def slices(self, product: Value) -> list[Value]:
-        slices = [product]
-        while len(slices) < self.schedule.epilogue_slices:
-            slices = [half for whole in slices for half in self.builder.halves(whole)]
-        return slices
+    def _peel_off(self, name: str, block: Expr, count: Expr, inner: Expr) -> tuple[Expr, Expr]:
+        """Split a block's number into one of `count` outer positions and one of `inner` inner ones."""
+        if count == 1:
+            return ZERO, block
+        outer, rest = Space({}).divmod(block, self.builder.let(f"blocks_per_{name}", inner))
+        return self.builder.let(name, outer), self.builder.let(f"block_in_{name}", rest)
 
     def _tile_position(self, block: Expr) -> tuple[Expr, Expr]:
-        """Blocks go down a band of `group_m` rows of tiles, column by column, and then to the next band."""
-        builder, group = self.builder, self.schedule.group_m
-        if self.tiles_m == 1 or self.tiles_n == 1:
-            return (ZERO, block) if self.tiles_m == 1 else (block, ZERO)
+        """Blocks go down a band of `group` rows of tiles, column by column, and then to the next band."""
+        builder, group, down, across = self.builder, self._group, self._tiles_down, self._across
+        if down == 1 or across == 1:
+            return ZERO if down == 1 else block, ZERO if across == 1 else block
         if group == 1:
-            return self.frame.peel_off("tile_m", block, self.tiles_m, self.tiles_n)
-        bands = ceiling(self.tiles_m, group)
-        band, block = self.frame.peel_off("band", block, bands, expand(group * self.tiles_n))
+            return self._peel_off("tile_m", block, down, across)
+        band, block = self._peel_off("band", block, ceiling(down, group), expand(group * across))
         height = Integer(group)
-        if known_divisor(self.tiles_m) % group:
-            rest = builder.index("rows_left", self.tiles_m - band * group)
-            height = symbol(builder.apply("minimum", rest, builder.index("group", group), name="height").name)
-        return (
-            builder.let("tile_m", band * group + Remainder(block, height)),
-            builder.let("tile_n", Quotient(block, height)),
+        if known_divisor(down) % group:
+            height = builder.extreme("height", "minimum", down - band * group, height)
+        return builder.let("tile_m", band * group + Remainder(block, height)), builder.let(
+            "tile_n", Quotient(block, height)
         )
+
+    def shape(self, width: int) -> Shape:
+        return self.height, width
+
+    def lanes(self, axis: Symbol, count: int) -> Expr:
+        """A block's only row is a scalar."""
+        if axis == self.rows:
+            return self.builder.lanes("rows", count, 0) if count > 1 else ZERO
+        return self.builder.lanes("columns", count, 1)
+
+    def along(self, scope: Tiles, axis: Symbol, start: Expr, width: int, reach: Expr) -> Tiles:
+        """An inner scope, with `width` indices along an axis."""
+        index = self.builder.let(axis.name, start + self.lanes(axis, width))
+        tiles = scope.within(axis, start, index, reach, self.shape(1 if axis == self.rows else width))
+        return replace(tiles, spread=axis) if self.spreads_vectors and axis != self.rows else tiles
+
+    def store_whole(self, scope: Tiles, stores: Sequence[Store]) -> None:
+        """Stores whose axes a scope has bound already."""
+        for store in stores:
+            scope.store(store)
+
+
+class MatmulTiling(Tiling):
+    def __init__(self, frame: Frame, schedule: MatmulSchedule) -> None:
+        self.schedule, tile, slices = schedule, schedule.tile, schedule.epilogue_slices
+        super().__init__(
+            frame, tile.block_m, tile.block_n // schedule.accumulators // slices, slices, schedule.group_m
+        )
+
+    def steps(self, loop: Loop) -> Steps:
+        tile, extent = self.schedule.tile, self.extents[loop.axis]
+        if not any(each.dots for each in walk([loop])):
+            # A loop that only reads rows takes wide steps, since each one waits for memory.
+            widest = max(tile.warps * _STATISTIC_ELEMENTS_PER_WARP // tile.block_m, SMALLEST_SIDE)
+            return Steps(min(widest, next_power_of_two(int(extent))) if extent.is_Integer else widest)
+        if not loop.dots:
+            return super().steps(loop)
+        tail = None
+        if self.schedule.peel_tail and known_divisor(extent) % tile.block_k and not loop.ends:
+            tail = tile.block_k
+            if extent.is_Integer and not loop.statistics:
+                bits = self.frame.region.values[next(iter(loop.dots.values())).left].dtype.bits
+                tail = max(
+                    next_power_of_two(int(extent) % tile.block_k), SMALLEST_SIDE, MMA_DEPTH_BITS // bits
+                )
+        return Steps(tile.block_k, tail=tail, awaited=self.schedule.awaited)
+
+
+class RowTiling(Tiling):
+    spreads_vectors = True
+
+    def __init__(self, frame: Frame, schedule: ReductionSchedule) -> None:
+        super().__init__(frame, schedule.rows_per_block, schedule.block_columns, schedule.slices)
+        self.schedule, self._rows = schedule, rows_of(frame.region)
+        self.statistics = StatisticsByThread(frame, self.height, schedule.threads_per_row, schedule.vector)
+
+    def steps(self, loop: Loop) -> Steps:
+        rows, schedule = self._rows, self.schedule
+        if loop.axis == self.rows:
+            return Steps(self.height, stages=schedule.stages)
+        if loop.axis != rows.axis:  # The states that the pieces of a split have left.
+            return Steps(next_power_of_two(int(self.extents[loop.axis])), held=1)
+        if not schedule.streamed:
+            return replace(self.slices, early_loads=list(rows.streamed_loads))
+        # Going back the way it came, a pass first meets what is most likely still in L2.
+        backwards = rows.passes.index(loop) % 2 == 1 and not self.frame.region.invariant
+        return Steps(schedule.block_columns, backwards=backwards, read_backs=rows.read_backs(loop))
+
+    def store_whole(self, scope: Tiles, stores: Sequence[Store]) -> None:
+        """Where a warp holds whole rows, each row's first thread stores its result, with no barrier.
+
+        Left to itself, Triton would gather the results of neighbouring rows through shared memory.
+        """
+        threads, lane = self.schedule.threads_per_row, symbol("lane")
+        are_of_rows = all(store.axes == (self.rows,) for store in stores)
+        if are_of_rows and self.height > 1 and self.schedule.warps_per_row == 1 and threads > 1:
+            scope = scope.within(lane, ZERO, self.builder.lanes("lane", threads, 1), Integer(threads), ())
+            # In the lane that stores this changes nothing. Triton now sees lanes, not rows, as neighbours.
+            one = Quotient(lane, Integer(threads)) + 1
+            stores = [
+                replace(x, address=x.address * one + lane, mask=(*x.mask, Within(lane, ONE))) for x in stores
+            ]
+        super().store_whole(scope, stores)

@@ -5,11 +5,8 @@ from collections.abc import Callable
 
 from inductor_ext.ir.builder import broadcast_shapes
 from inductor_ext.ir.printer import print_op
-from inductor_ext.ir.program import PHASE, Block, Op, Type, Value
-
-
-class InvalidProgram(ValueError):
-    pass
+from inductor_ext.ir.program import MBARRIER, PHASE, Block, InvalidProgram, Op, Type, Value
+from inductor_ext.region.dtypes import BOOL, INT32
 
 
 def _fits(value: Value, into: Type) -> bool:
@@ -30,7 +27,7 @@ def _access(pointer: Value, data: Value, masks: tuple[Value, ...]) -> bool:
         pointer.type.pointer
         and pointer.type.dtype == data.type.dtype
         and all(_fits(value, pointer.type) for value in (data, *masks))
-        and all(mask.type.dtype == "bool" for mask in masks)
+        and all(mask.type.dtype == BOOL for mask in masks)
     )
 
 
@@ -47,10 +44,8 @@ def _reduce(op: Op) -> bool:
     return one_shape and [value.type for value in (*op.body.arguments, *op.body.yields)] == 3 * scalars
 
 
-def _loop(op: Op) -> bool:
-    assert op.body is not None
-    carried = op.operands[1:], op.body.arguments[1:], op.body.yields, op.results
-    return len({tuple(value.type for value in values) for values in carried}) == 1
+def _carries(op: Op) -> bool:
+    return all(len({value.type for value in values}) == 1 for values in op.carried)
 
 
 def _barrier(op: Op) -> bool:
@@ -62,16 +57,16 @@ def _barrier(op: Op) -> bool:
 
 
 def _is_slot(buffer: Value, slot: Value) -> bool:
-    return buffer.type.storage == "shared" and slot.type == Type("int32")
+    return buffer.type.storage == "shared" and slot.type == Type(INT32)
 
 
 def _is_mbarrier(buffer: Value, slot: Value) -> bool:
-    return _is_slot(buffer, slot) and buffer.type.dtype == "mbarrier"
+    return _is_slot(buffer, slot) and buffer.type.dtype == MBARRIER
 
 
 def _copy(buffer: Value, slot: Value, descriptor: Value, *coordinates: Value) -> bool:
     block = Type(buffer.type.dtype, buffer.type.shape[1:], storage="descriptor")
-    addressed = [each.type for each in coordinates] == [Type("int32")] * len(block.shape)
+    addressed = [each.type for each in coordinates] == [Type(INT32)] * len(block.shape)
     return _is_slot(buffer, slot) and descriptor.type == block and addressed
 
 
@@ -82,7 +77,7 @@ def _moves(buffer: Value, slot: Value, tile: Value) -> bool:
     return _is_slot(buffer, slot) and same
 
 
-_TAKE_PHASES = ("flip", "advance", "barrier", "loop")
+_TAKE_PHASES = ("flip", "advance", "barrier", "loop", "when")
 _SEE_OUTSIDE = ("loop", "when", "specialize", "partition")
 
 _RULES: dict[str, Callable[[Op], bool]] = {
@@ -98,14 +93,14 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "halves": lambda op: op.operands[0].type.shape[1] == 2 * op.results[0].type.shape[1],
     "reshape": lambda op: math.prod(op.operands[0].type.shape) == math.prod(op.results[0].type.shape),
     "reduce": _reduce,
-    "assert": lambda op: op.operands[0].type.dtype == "bool",
+    "assert": lambda op: op.operands[0].type.dtype == BOOL,
     "dot": _dot,
     "finished": _elementwise,
     "load": lambda op: _access(op.operands[0], op.results[0], op.operands[1:]),
     "store": lambda op: _access(op.operands[0], op.operands[1], op.operands[2:]),
-    "loop": _loop,
+    "loop": _carries,
     "swap": lambda op: op.operands[0].type.shape[1] >= 2 * op.attribute,
-    "when": lambda op: op.operands[0].type == Type("bool"),
+    "when": lambda op: op.operands[0].type == Type(BOOL) and _carries(op),
     "squeeze": lambda op: op.operands[0].type.shape == (*op.results[0].type.shape, 1),
     "barrier": _barrier,
     "allocate": lambda op: op.results[0].type.storage == "shared",
@@ -113,12 +108,12 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "shared_load": lambda op: _moves(*op.operands, *op.results),
     "tma_load": lambda op: _copy(*op.operands[:2], *op.operands[3:]) and _is_mbarrier(*op.operands[2:0:-1]),
     "tma_store": lambda op: _copy(*op.operands),
-    "init": lambda op: op.operands[0].type.dtype == "mbarrier",
+    "init": lambda op: op.operands[0].type.dtype == MBARRIER,
     "expect": lambda op: _is_mbarrier(*op.operands),
     "arrive": lambda op: _is_mbarrier(*op.operands[:2]),
     "phase": lambda op: op.attribute in ("even", "odd") and op.results[0].type == PHASE,
     "flip": lambda op: op.operands[0].type == op.results[0].type == PHASE,
-    "advance": lambda op: [x.type for x in (*op.operands, *op.results)] == [Type("int32"), PHASE] * 2,
+    "advance": lambda op: [x.type for x in (*op.operands, *op.results)] == [Type(INT32), PHASE] * 2,
     "accumulator": lambda op: op.results[0].type.shape[1] == op.attribute.width,
     "mma": lambda op: all(_is_slot(buffer, op.operands[2]) for buffer in op.operands[:2]),
     "relayout": lambda op: op.operands[0].type == op.results[0].type,
@@ -139,7 +134,7 @@ def verify(block: Block, outer: frozenset[Value] = frozenset()) -> None:
             x.type == PHASE for x in op.operands + op.results
         ):
             raise InvalidProgram(f"a phase can only be flipped, advanced or waited for: {print_op(op)}")
-        if op.opcode not in _RULES or not _RULES[op.opcode](op):
+        if not _RULES[op.opcode](op):
             raise InvalidProgram(f"the types do not fit the op: {print_op(op)}")
         if op.body:
             verify(op.body, frozenset(defined if op.opcode in _SEE_OUTSIDE else ()))

@@ -1,1 +1,1 @@
-"""What the backend does with a model, for people: `explain` and the command line."""
+"""What the backend does with a model, for people: `explain`, its table and its page."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from inductor_ext import pipeline
 from inductor_ext.inductor.tracing import trace
-from inductor_ext.regions.op import Spec
+from inductor_ext.region.op import Spec
 from inductor_ext.report.records import KernelReport, printable
 from inductor_ext.report.report import Report
 from inductor_ext.report.work import work_of

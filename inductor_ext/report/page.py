@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from inductor_ext.regions.claims import Declined
+from inductor_ext.plan.workspace import Declined
 from inductor_ext.report import roofline
 from inductor_ext.report.records import KernelReport, by_reason, distinct_kernels, place_and_code
 from inductor_ext.report.table import summary

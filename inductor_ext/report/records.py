@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from inductor_ext.emit.source import Call, Source
-from inductor_ext.families import Schedule
-from inductor_ext.regions.claims import Declined
+from inductor_ext.plan.workspace import Declined
 from inductor_ext.report.work import Work
+from inductor_ext.strategies import Schedule
 from schedules.cost import Bound
 
 

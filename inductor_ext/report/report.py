@@ -5,11 +5,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from inductor_ext.families import Schedule
-from inductor_ext.regions.claims import Declined
+from inductor_ext.plan.workspace import Declined
 from inductor_ext.report.page import page
 from inductor_ext.report.records import KernelReport
 from inductor_ext.report.table import table
+from inductor_ext.strategies import Schedule
 from schedules.target import target_named
 
 

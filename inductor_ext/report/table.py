@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from inductor_ext.families import Schedule
-from inductor_ext.regions.claims import Declined
+from inductor_ext.plan.workspace import Declined
 from inductor_ext.report.records import KernelReport, by_reason, distinct_kernels, place_and_code, printable
+from inductor_ext.strategies import Schedule
 from schedules.matmul import MatmulSchedule
 from schedules.reduction import ReductionSchedule
 

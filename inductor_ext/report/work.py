@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from sympy import Expr, Symbol
 
-from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.problems import describe_matmul
-from inductor_ext.regions.region import BATCH, Apply, Dot, Load, M, Reduce, Region, Store, Tensor, expressions
-from schedules.units import ITEM_BYTES
+from inductor_ext.region.notation import evaluate
+from inductor_ext.region.region import Region, Tensor
+from inductor_ext.region.values import Apply, Load, Reduce, Store
+from inductor_ext.transforms.problems import describe_matmul
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,10 @@ def work_of(region: Region, sizes: tuple[int, ...]) -> Work:
         return Work(sum(counter.points(counter.axes(x.args)) for x in ops), counter.moved_bytes(), "float32")
     problem = describe_matmul(region, sizes)
     return Work(
-        sum(2 * counter.points((BATCH, M, dot.column, dot.depth)) for dot in region.dots.values()),
+        sum(
+            2 * counter.points({*region.outer, dot.rows, dot.columns, dot.axis})
+            for dot in region.dots.values()
+        ),
         counter.moved_bytes(),
         "tf32" if problem.tf32 and problem.dtype == "float32" else problem.dtype,
     )
@@ -40,17 +43,11 @@ class _Counter:
     def __init__(self, region: Region, sizes: tuple[int, ...]) -> None:
         self._region, self._space, self._sizes = region, region.space, region.bind(sizes)
         self._extents = {axis.symbol: self._number(axis.extent) for axis in region.axes}
-        self._varies_along: list[set[Symbol]] = []
-        for value in region.values:
-            axes = self.axes(value.args, (value.address,) if isinstance(value, Load) else expressions(value))
-            if isinstance(value, Dot | Reduce):
-                axes.discard(value.depth if isinstance(value, Dot) else value.axis)
-            self._varies_along.append(axes)
 
     def axes(self, values: Iterable[int], indices: Iterable[Expr] = ()) -> set[Symbol]:
         """Those that any of these values or indices varies along."""
         named = {symbol for index in indices for symbol in index.free_symbols if symbol in self._extents}
-        return named.union(*(self._varies_along[position] for position in values))
+        return named.union(*(self._region.spans[position] for position in values))
 
     def points(self, axes: Iterable[Symbol]) -> int:
         return math.prod(self._extents[axis] for axis in axes)
@@ -62,7 +59,7 @@ class _Counter:
             key = position, isinstance(access, Load), self._region.tensor_of(access)
             touched[key][access.address] = self._addresses(access)
         return sum(
-            ITEM_BYTES[tensor.dtype] * min(sum(counts.values()), self._elements(tensor))
+            tensor.dtype.bytes(min(sum(counts.values()), self._elements(tensor)))
             for (_, _, tensor), counts in touched.items()
         )
 

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.region import Region
+from inductor_ext.region.notation import evaluate
+from inductor_ext.region.region import Region
 from inductor_ext.runtime.launch import Launch
-from schedules.units import ITEM_BYTES
 
 
 def flat_memory(tensor: Tensor) -> Tensor:
@@ -27,8 +26,9 @@ def kept_apart(launch: Launch, region: Region, sizes: Sequence[int]) -> Launch:
         return launch
     values = region.bind(sizes)
     span_bytes = [
-        ITEM_BYTES[tensor.dtype]
-        * _span(*([evaluate(size, values) for size in dims] for dims in (tensor.shape, tensor.strides)))
+        tensor.dtype.bytes(
+            _span(*([evaluate(size, values) for size in dims] for dims in (tensor.shape, tensor.strides)))
+        )
         for tensor in region.tensors
     ]
     pairs = [(x, y) for y in written for x in (*range(len(region.inputs)), *written) if x < y]

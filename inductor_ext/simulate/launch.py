@@ -33,19 +33,20 @@ def simulate(source: Source, call: Call, tensors: Sequence[torch.Tensor], inputs
 
 
 def check_synchronisation(source: Source, call: Call) -> None:
-    """Run one program on memory that holds only zeros, in each extreme of timing."""
-    calls, timings = [replace(call, programs=1)], [Timing()]
+    """Run a program from each branch on memory that holds only zeros, in each extreme of timing."""
+    runs, timings = [(call.scalars, first) for first in call.first_blocks], [Timing()]
     if source.most_programs:
         # The ring wraps twice, and the second tile starts in another slot and the other phase.
         # A K that is shorter than the ring is run as well.
-        *sizes, _, steps = call.scalars
-        lengths = {source.stages + 1, min(steps, source.stages + 1)}
-        tiles = {length: max(2 * source.stages // length + 1, 3) * source.most_programs for length in lengths}
-        calls = [replace(calls[0], scalars=(*sizes, tiles[length], length)) for length in sorted(lengths)]
+        sizes, (_, *steps) = call.scalars[: -len(source.counts)], call.scalars[-len(source.counts) :]
+        lengths, runs = {source.stages + 1, min(*steps, source.stages + 1)}, []
+        for length, first in itertools.product(sorted(lengths), call.first_blocks):
+            tiles = first + max(2 * source.stages // length + 1, 3) * source.most_programs
+            runs.append(((*sizes, tiles, *[length] * len(steps)), first))
         timings = list(itertools.starmap(Timing, itertools.product((False, True), repeat=2)))
-    for small, timing in itertools.product(calls, timings):
+    for (scalars, first), timing in itertools.product(runs, timings):
         try:
-            _run(source, small, Memory(source.parameters), timing)
+            _run(source, replace(call, programs=1, scalars=scalars), Memory(source.parameters), timing, first)
         except SyncError as error:
             raise SyncError(f"{source.name}: {error}") from None
 
@@ -57,19 +58,20 @@ def _interpreted(text: str, name: str) -> tuple[dict[str, Any], Any]:
     return module, interpreter.InterpretedFunction(module[name].fn)
 
 
-def _run(source: Source, call: Call, memory: Memory, timing: Timing) -> None:
+def _run(source: Source, call: Call, memory: Memory, timing: Timing, first_block: int = 0) -> None:
     module, kernel = _interpreted(source.text, source.name)
     gluon, builder = Gluon(memory, timing), interpreter.interpreter_builder
     values = zip((*memory.addresses, *call.scalars), source.parameters, strict=False)
     arguments = [scalar(value, parameter.type) for value, parameter in values]
     arguments += (TensorMap(box, memory) for box in call.boxes)
 
-    def next_program(*position: int) -> None:
+    def next_program(block: int, *others: int) -> None:
         gluon.next_block()
         memory.barrier()
-        type(builder).set_grid_idx(builder, *position)
+        builder.grid_idx = first_block + block, *others
 
-    methods = _memory_methods(memory) | {"set_grid_idx": next_program, "create_barrier": memory.barrier}
+    methods = _memory_methods(memory)
+    methods |= {"set_grid_idx": next_program, "create_barrier": memory.barrier}
     methods |= {name: _refusing_negatives(name) for name in ("create_sdiv", "create_srem")}
     with interpreting(methods):
         if source.language == "gluon":

@@ -9,8 +9,9 @@ from sympy import Symbol
 from torch import Tensor
 
 from inductor_ext.errors import Mismatch
-from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.region import Dot, Reduce, Region, Store, expressions, widest_group
+from inductor_ext.region.notation import evaluate
+from inductor_ext.region.region import Region
+from inductor_ext.region.values import Dot, Reduce, Store, group_width, symbols_in
 from inductor_ext.runtime.overlap import flat_memory
 from inductor_ext.verify.balls import Ball
 from inductor_ext.verify.reference import Reference
@@ -43,7 +44,7 @@ def _fault(
     right, suspects = torch.zeros_like(output, dtype=torch.bool), []
     for box in _boxes(region, store, sizes):
         reference = Reference(region, inputs, sizes, box)
-        reference.compute(region.needed_for(store.roots))
+        reference.compute(region.needed_for(store.args))
         expected = reference.values[store.value]
         stored, *fields = torch.broadcast_tensors(
             reference.inside(store.mask), reference.index(store.address), expected.centre, expected.radius
@@ -64,13 +65,13 @@ def _fault(
 
 def _boxes(region: Region, store: Store, sizes: Sequence[int]) -> Iterator[dict[Symbol, range]]:
     """Boxes that cover a store. Each spans the whole of every axis that is summed over."""
-    values = tuple(region.values[position] for position in region.needed_for(store.roots))
+    values = tuple(region.values[position] for position in region.needed_for(store.args))
     extents = {axis.symbol: evaluate(axis.extent, region.bind(sizes)) for axis in region.axes}
-    whole = {x.depth: extents[x.depth] for x in values if isinstance(x, Dot)}
+    whole = {x.axis: extents[x.axis] for x in values if isinstance(x, Dot)}
     whole |= {
-        x.axis: next_power_of_two(extents[x.axis]) for x in values if isinstance(x, Reduce) and not x.width
+        x.axis: next_power_of_two(extents[x.axis]) for x in values if isinstance(x, Reduce) and not x.group
     }
-    named = set().union(*(expr.free_symbols for expr in expressions((values, store))))
+    named = symbols_in((values, store))
     steps = {axis: max(extent, 1) for axis, extent in extents.items() if axis in named - whole.keys()}
 
     def elements() -> int:
@@ -81,7 +82,9 @@ def _boxes(region: Region, store: Store, sizes: Sequence[int]) -> Iterator[dict[
     while elements() > _BOX_ELEMENTS and max(steps.values(), default=1) > 1:
         longest = max(steps, key=steps.__getitem__)
         steps[longest] = (steps[longest] + 1) // 2
-    steps |= {axis: round_up(steps[axis], widest_group(values)) for axis in region.columns if axis in steps}
+    steps |= {
+        axis: round_up(steps[axis], max(map(group_width, values))) for axis in store.axes[1:] if axis in steps
+    }
     fixed = {axis: range(whole.get(axis, 1)) for axis in extents}
     for corner in itertools.product(*(range(0, extents[axis], step) for axis, step in steps.items())):
         yield fixed | {axis: range(x, x + steps[axis]) for axis, x in zip(steps, corner, strict=True)}

@@ -10,10 +10,12 @@ import torch
 from sympy import Expr, Symbol
 from torch import Tensor
 
-from inductor_ext.regions.combiners import COMBINERS, identity_of
-from inductor_ext.regions.index import Mask
-from inductor_ext.regions.notation import evaluate
-from inductor_ext.regions.region import (
+from inductor_ext.region.combiners import COMBINERS, identity_of
+from inductor_ext.region.dtypes import dtype_of
+from inductor_ext.region.index import Mask
+from inductor_ext.region.notation import evaluate
+from inductor_ext.region.region import Region
+from inductor_ext.region.values import (
     Apply,
     Cast,
     Constant,
@@ -22,10 +24,10 @@ from inductor_ext.regions.region import (
     Load,
     Position,
     Reduce,
-    Region,
     Subscript,
     Swap,
     Value,
+    symbols_in,
 )
 from inductor_ext.verify import balls
 from inductor_ext.verify.balls import Ball
@@ -63,7 +65,7 @@ class Reference:
         return inside
 
     def _value(self, value: Value, args: list[Ball]) -> Ball:
-        dtype = getattr(torch, value.dtype)
+        dtype = value.dtype.in_torch
         match value:
             case Constant(literal=text):
                 return self._constant(
@@ -84,19 +86,25 @@ class Reference:
                 return balls.cast(args[0], dtype)
             case Apply():
                 return balls.apply(value.op, *args)
-            case Swap():
-                # Of matmuls side by side, a box spans only one.
-                column = max(self._region.columns, key=lambda axis: len(self._box[axis]))
-                partners = torch.arange(len(self._box[column]), device=self._origin.device) ^ value.distance
-                return self._along(args[0], column).moved(
-                    lambda x: x.index_select(self._dims[column], partners)
-                )
+            case Swap(axis=axis):
+                partners = torch.arange(len(self._box[axis]), device=self._origin.device) ^ value.distance
+                return self._along(args[0], axis).moved(lambda x: x.index_select(self._dims[axis], partners))
             case Dot():
-                a, b = (self._masked(operand, value.mask, 0, value.depth) for operand in args[:2])
-                product = balls.dot(a, b, self._dims[value.depth], dtype, value.tf32)
-                return balls.apply("add", product, args[2]) if len(args) == 3 else product
+                for_all_rows = tuple(each for each in value.mask if value.rows not in symbols_in(each))
+                a, b = (
+                    self._masked(x, mask, 0, value.axis)
+                    for x, mask in zip(args, (value.mask, for_all_rows), strict=False)
+                )
+                if value.peak is not None:  # The kernel rounds it at the scale of the greatest value so far.
+                    a = Ball(a.centre, a.radius + torch.finfo(a.centre.dtype).eps * a.centre.abs())
+                product = balls.dot(a, b, self._dims[value.axis], dtype, value.tf32)
+                return (
+                    product
+                    if value.addend is None
+                    else balls.apply("add", product, self.values[value.addend])
+                )
             case Reduce():
-                return self._reduce(value, args)
+                return self._reduce(value, args[: len(value.elements)])
 
     def _constant(self, number: float, dtype: torch.dtype) -> Ball:
         return Ball.exact(self._origin.new_full(self._origin.shape, number, dtype=dtype))
@@ -116,18 +124,18 @@ class Reference:
             return self._merged(reduce, combiner, [lanes])[0]
 
         summarise = COMBINERS[reduce.combiner].summarise
-        if summarise and len(args) == 1:
-            return summarise(balls.apply, fold)[reduce.field]
+        if summarise and not reduce.merges_states:
+            return summarise(balls.apply, fold, None)[reduce.field]
         return self._merged(reduce, reduce.combiner, args)[reduce.field]
 
     def _merged(self, reduce: Reduce, combiner: str, fields: Sequence[Ball]) -> Sequence[Ball]:
         """Neighbours merge until one lane is left of each group. The box is a multiple of the group."""
         dim, lanes = self._dims[reduce.axis], len(self._box[reduce.axis])
-        identity = identity_of(combiner, [str(field.centre.dtype).removeprefix("torch.") for field in fields])
+        identity = identity_of(combiner, [dtype_of(field.centre.dtype) for field in fields])
         mask = (*reduce.mask, *self._region.space.edges([reduce.axis]))
         pairs = zip(fields, identity, strict=True)
         state: Sequence[Ball] = [self._masked(field, mask, fill, reduce.axis) for field, fill in pairs]
-        for _ in range(int(math.log2(reduce.width or lanes))):
+        for _ in range(int(math.log2(reduce.group or lanes))):
             sides = (functools.partial(_every_other, dim=dim, start=start) for start in (0, 1))
             state = COMBINERS[combiner].merge(
                 balls.apply, *([x.moved(side) for x in state] for side in sides)
@@ -135,7 +143,7 @@ class Reference:
         if state[0].centre.is_floating_point() and combiner in ("sum", "welford", "online_softmax"):
             # A thread adds up its share one by one, which loses more than this tree does.
             state = [Ball(x.centre, x.radius * (4 + math.sqrt(lanes) / 16)) for x in state]
-        return [field.moved(lambda x: x.repeat_interleave(reduce.width or 1, dim)) for field in state]
+        return [field.moved(lambda x: x.repeat_interleave(reduce.group or 1, dim)) for field in state]
 
 
 def _every_other(tensor: Tensor, dim: int, start: int) -> Tensor:

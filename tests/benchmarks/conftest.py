@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.worker import Link
+from benchmarks.run.worker import Link
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 
-from benchmarks.job import Outcome, Result
+from benchmarks.run.job import Outcome, Result
 
 
 def _log(file, event):

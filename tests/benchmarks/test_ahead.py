@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import ahead
+from benchmarks.run import ahead
 from tests.support.harness import launches, randn, weight
 
 

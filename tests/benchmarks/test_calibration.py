@@ -4,10 +4,11 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import calibration, records, timings
+from benchmarks import calibration, records
 from benchmarks.cases import reductions
 from benchmarks.cases.calibration import REHEARSED
-from benchmarks.rehearsal import stand_in_cuda
+from benchmarks.fitting import timings
+from benchmarks.run.rehearsal import stand_in_cuda
 from schedules import Matmul
 from schedules.fitting import candidates, deduce
 from schedules.target import target_named

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.cases import reductions
 from benchmarks.parts import PARTS, cases_of
 from benchmarks.targets import TARGETS
-from inductor_ext.report import accuracy
+from inductor_ext.cli import accuracy
 
 CASES = cases_of(PARTS, rehearsal=False)
 

@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from benchmarks import journal, records
+from benchmarks import records
 from benchmarks.__main__ import main
+from benchmarks.run import journal
 
 MATMUL = "calibrate-plain-16x16x64-nt-float16"
 

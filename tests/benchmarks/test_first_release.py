@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import fit, journal, records
+from benchmarks import fit, records
 from benchmarks.__main__ import main
+from benchmarks.run import journal
 
 CASE = "bias_relu-16x16x32-nt-float16"
 
@@ -37,7 +38,7 @@ def test_a_case_that_took_its_process_down_is_still_to_run(folder):
 
 
 def test_its_tests_do_not_count_for_the_sanitiser(folder):
-    test = "tests/ir/test_nested.py::test_matches_eager"
+    test = "tests/ir/test_warps.py::test_matches_eager"
     records.append(folder / records.TESTS, {"test": test, "outcome": "passed"})
     assert [part for part, name in journal.read(folder) if name == test] == ["numerics"]
 

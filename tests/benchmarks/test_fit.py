@@ -7,8 +7,9 @@ from dataclasses import fields, replace
 
 import pytest
 
-from benchmarks import fit, records, regression, rewriting, timings
-from benchmarks.timings import Timing
+from benchmarks import fit, records
+from benchmarks.fitting import regression, rewriting, timings
+from benchmarks.fitting.timings import Timing
 from schedules import Matmul, Tile, predict_us, reduction
 from schedules.copy import Copy
 from schedules.cost import streaming_us

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import form_check, watch
 from benchmarks.forms import FORMS, REHEARSED
-from benchmarks.rehearsal import stand_in_cuda
+from benchmarks.run import form_check, watch
+from benchmarks.run.rehearsal import stand_in_cuda
 
 SMALL = REHEARSED[0]
 
@@ -30,7 +30,7 @@ def test_a_form_that_is_not_planned_fails(link):
 
 
 def test_a_form_that_is_planned_but_does_not_run_fails(link, monkeypatch):
-    monkeypatch.setattr("benchmarks.ahead.ours", lambda fn, options, rehearsal: fn)
+    monkeypatch.setattr("benchmarks.run.ahead.ours", lambda fn, options, rehearsal: fn)
     with pytest.raises(AssertionError, match="did not run"):
         check(SMALL, link)
 

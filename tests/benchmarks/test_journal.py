@@ -3,9 +3,10 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import journal, records
-from benchmarks.job import Job, Outcome
-from benchmarks.journal import Journal
+from benchmarks import records
+from benchmarks.run import journal
+from benchmarks.run.job import Job, Outcome
+from benchmarks.run.journal import Journal
 from benchmarks.summary import summary
 
 

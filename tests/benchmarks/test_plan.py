@@ -1,8 +1,9 @@
 import pickle
 
-from benchmarks import parts, plan
+from benchmarks import parts
 from benchmarks.forms import FORMS
-from benchmarks.rehearsal import Rehearsal
+from benchmarks.run import plan
+from benchmarks.run.rehearsal import Rehearsal
 
 
 def keys(*arguments):

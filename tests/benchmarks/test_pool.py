@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from benchmarks import pool, records
-from benchmarks.job import Job, Outcome
+from benchmarks import records
+from benchmarks.run import pool
+from benchmarks.run.job import Job, Outcome
 from tests.benchmarks import fake_work
 
 NEVER = 3600
@@ -74,7 +75,8 @@ def test_near_the_deadline_a_slow_compile_gives_way_to_what_is_ready(run, tmp_pa
 
 _SUPERVISOR = """
 import functools, math, pathlib, sys
-from benchmarks import job, pool
+from benchmarks.run import job
+from benchmarks.run import pool
 from tests.benchmarks import fake_work
 fifo = pathlib.Path(sys.argv[1])
 work = functools.partial(fake_work.holds_open, fifo)

@@ -10,9 +10,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.errors import BuildWarning
-from inductor_ext.regions.operands import MATMULS
-from inductor_ext.regions.ops import ALIASES, OPS
-from inductor_ext.regions.reductions import REDUCTIONS
+from inductor_ext.fx.matmuls import MATMUL_OPS
+from inductor_ext.fx.reductions import REDUCTIONS
+from inductor_ext.region.ops import ALIASES, OPS
 from tests.fuzz.judge import first_fault
 from tests.support import stand_in
 
@@ -31,7 +31,7 @@ _COMPOSED = {
 def _infos():
     from torch.testing._internal.common_methods_invocations import op_db  # It changes torch's settings.
 
-    names = {*_POINTWISE, *REDUCTIONS, *MATMULS, *_COMPOSED}
+    names = {*_POINTWISE, *REDUCTIONS, *MATMUL_OPS, *_COMPOSED}
     return {info.full_name: info for info in op_db if info.name in names}
 
 

@@ -12,7 +12,7 @@ from inductor_ext.inductor import backend
 from inductor_ext.inductor.graph_pass import RegionPass
 from inductor_ext.inductor.settings import split_settings
 from inductor_ext.options import Options
-from inductor_ext.regions import op
+from inductor_ext.region import op
 from tests.support.harness import BF16, DEVICE, F32, check, compiled, launches, randn, weight
 from tests.support.wrappers import inductors_kernels
 

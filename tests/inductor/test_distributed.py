@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from inductor_ext.regions.region import Apply
+from inductor_ext.region.values import Apply
 from tests.support.harness import OPTIONS, launches
 from tests.support.stand_in_process import Process
 

@@ -16,11 +16,12 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext.errors import BuildWarning
+from inductor_ext.fx.translator import Translator
 from inductor_ext.inductor import backend
 from inductor_ext.kernel import Kernel
-from inductor_ext.regions import claims, op
-from inductor_ext.regions.fusion import MOST_NODES
-from inductor_ext.regions.translator import Translator
+from inductor_ext.plan import passes
+from inductor_ext.plan.fusion import MOST_NODES
+from inductor_ext.region import op
 from inductor_ext.runtime import devices, launch
 from schedules.target import target_named
 from tests.support import stand_in
@@ -214,7 +215,7 @@ def test_a_torch_whose_insides_have_moved(tmp_path):
 def test_a_fault_in_planning_leaves_the_whole_graph_to_inductor(uncached):
     x = randn(16, 16, dtype=F32)
     with (
-        mock.patch.object(claims.ReductionClaims, "__init__", side_effect=AttributeError("moved")),
+        mock.patch.object(passes, "PASSES", [*passes.PASSES, mock.Mock(side_effect=AttributeError("moved"))]),
         pytest.warns(BuildWarning, match="moved"),
         launches() as seen,
     ):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
-from inductor_ext.report import llama
+from inductor_ext.cli import llama
 from tests.support.harness import check, meta, randn, weight
 
 

@@ -12,20 +12,21 @@ from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.explicit import SLOT, Phase, Ring
 from inductor_ext.ir.passes import hoist_invariants, merge_duplicates, remove_dead
 from inductor_ext.ir.printer import print_block
-from inductor_ext.ir.program import Type
-from inductor_ext.ir.verifier import InvalidProgram, verify
+from inductor_ext.ir.program import InvalidProgram, Type
+from inductor_ext.ir.verifier import verify
+from inductor_ext.region.dtypes import FLOAT32, INT32
 
-F32 = Type("float32")
+F32 = Type(FLOAT32)
 
 
 class Kernel:
     """One value `x`, an output, and buffers of one element."""
 
     def __init__(self, *buffers):
-        self.builder = builder = Builder("int32")
+        self.builder = builder = Builder(INT32)
         self.x, self.slot = builder.argument("x", F32), builder.argument("slot", SLOT)
-        self.out = builder.argument("out", Type("float32", pointer=True))
-        self.buffers = [explicit.allocate(builder, name, "float32", (1, 1)) for name in buffers]
+        self.out = builder.argument("out", Type(FLOAT32, pointer=True))
+        self.buffers = [explicit.allocate(builder, name, FLOAT32, (1, 1)) for name in buffers]
 
     def write(self, buffer):
         self.builder.effect("shared_store", buffer, self.slot, self.x)
@@ -163,7 +164,7 @@ def test_reading_back_an_output_gets_one_barrier_between_the_loops():
 
 def test_a_store_by_the_copy_engine_keeps_its_fence():
     kernel = Kernel("a")
-    descriptor = kernel.builder.argument("map", Type("float32", (1,), storage="descriptor"))
+    descriptor = kernel.builder.argument("map", Type(FLOAT32, (1,), storage="descriptor"))
     kernel.write(*kernel.buffers)
     kernel.builder.effect("tma_store", *kernel.buffers, kernel.slot, descriptor, kernel.slot)
     assert_prints(

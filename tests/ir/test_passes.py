@@ -3,16 +3,20 @@ from textwrap import dedent
 
 import pytest
 
+from inductor_ext.emit.gluon import GluonWriter
+from inductor_ext.ir import verifier
 from inductor_ext.ir.builder import Builder
+from inductor_ext.ir.opcodes import LASTING, OPCODES, ORDERED
 from inductor_ext.ir.passes import hoist_invariants, merge_duplicates, remove_dead
 from inductor_ext.ir.printer import print_block
-from inductor_ext.ir.program import Type
-from inductor_ext.ir.verifier import InvalidProgram, verify
+from inductor_ext.ir.program import InvalidProgram, Type
+from inductor_ext.ir.verifier import verify
+from inductor_ext.region.dtypes import FLOAT32, INT32
 
 
 def start():
-    builder = Builder("int32")
-    return builder, builder.argument("p", Type("float32", pointer=True)), builder.lanes("i", 4, 1)
+    builder = Builder(INT32)
+    return builder, builder.argument("p", Type(FLOAT32, pointer=True)), builder.lanes("i", 4, 1)
 
 
 def assert_prints(block, text):
@@ -67,7 +71,7 @@ def test_duplicates_merge_but_loads_across_a_store_do_not():
 
 def test_what_reaches_no_store_is_removed():
     builder, p, i = start()
-    zero = builder.constant("zero", Type("float32"), "0.0")
+    zero = builder.constant("zero", Type(FLOAT32), "0.0")
     builder.loop("k", 8, 4, [zero], lambda k, x: [builder.load("x", builder.offset("q", p, k), None)])
     builder.load("unused", builder.offset("q", p, i), None)
     builder.store(p, zero, None)
@@ -89,3 +93,23 @@ def test_the_verifier_names_the_op_at_fault():
         verify(block)
     with pytest.raises(InvalidProgram, match=r"i is not defined at: q"):
         verify(replace(block, ops=block.ops[1:]))
+
+
+def test_an_op_must_declare_its_effects():
+    builder, p, _ = start()
+    with pytest.raises(InvalidProgram, match="wait has no row in OPCODES"):
+        builder.effect("wait", p)
+
+
+@pytest.mark.parametrize(("effects", "kept"), [(LASTING, True), (ORDERED, False)])
+def test_its_effects_decide_whether_an_op_without_results_is_kept(monkeypatch, effects, kept):
+    monkeypatch.setitem(OPCODES, "wait", effects)
+    builder, p, _ = start()
+    builder.effect("wait", p)
+    assert bool(remove_dead(builder.finish()).ops) == kept
+
+
+def test_every_op_has_a_rule_and_a_spelling():
+    assert verifier._RULES.keys() == OPCODES.keys()
+    spelled_by_others = {"assert", "partition"}
+    assert all(hasattr(GluonWriter, opcode) for opcode in OPCODES.keys() - spelled_by_others)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from inductor_ext.regions import codec
+from inductor_ext.region import codec
 
 PROGRAM = """
 import torch
@@ -36,6 +36,7 @@ def test_torchs_switches_log_and_dump_our_kernels(tmp_path):
     [folder] = tmp_path.glob("torch_compile_debug/*/torchinductor/*/inductor_ext/*")
     assert f"def {folder.name}(" in (folder / "kernel.py").read_text()
     assert codec.name_of(codec.decode(json.loads((folder / "region.json").read_text()))) == folder.name
+    assert "loop along k" in (folder / "region.txt").read_text()
     assert "program.py:5" in json.loads((folder / "schedule.json").read_text())["source_lines"][0]
     for text in (f"took {folder.name}", f"def {folder.name}(", "left aten.mm.default to Inductor"):
         assert done.stderr.count(text) == 1

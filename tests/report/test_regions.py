@@ -1,5 +1,7 @@
 """What the report reads off a region: its name, its operations and its bytes."""
 
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -7,7 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext.inductor.tracing import trace
+from inductor_ext.region.printer import print_region
 from inductor_ext.report.work import Work, work_of
+from inductor_ext.transforms.nest import print_nest
 from schedules.target import target_named
 from tests.support.harness import meta
 
@@ -80,3 +84,11 @@ def test_only_the_rows_that_are_looked_up_count():
 def test_a_reduction_counts_each_op_where_it_runs():
     [spec] = specs(lambda x: x.exp().sum(-1).sqrt(), X)
     assert work_of(spec.region, ()) == Work(2 * 32 * 64 + 32, 2 * (32 * 64 + 32), "float32")
+
+
+def test_the_architecture_page_prints_what_the_code_does():
+    [spec] = specs(lambda x, w, b: (x @ w + b).relu(), meta(100, 256), meta(256, 128), meta(128))
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text("utf-8")
+    values = [line for line in print_region(spec.region).splitlines() if not re.match(r"(in|out)\d:", line)]
+    assert "\n".join(values) in page
+    assert print_nest(spec.region) in page

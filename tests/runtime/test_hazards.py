@@ -1,7 +1,6 @@
 """The check of a binary's wgmmas, and the safe forms that it leads to."""
 
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +10,12 @@ from triton.backends.nvidia import compiler as nvidia
 
 from inductor_ext import explain, pipeline
 from inductor_ext.emit.source import Parameter, Source
-from inductor_ext.families import FAMILIES
 from inductor_ext.runtime import hazards
 from inductor_ext.runtime.resources import read_resources
 from inductor_ext.runtime.toolchain import compile_source
+from inductor_ext.strategies import POINTERS
 from schedules.target import target_named
-from tests.support.harness import BF16, DEVICE, OPTIONS, check, compiled, meta, randn, weight
+from tests.support.harness import BF16, DEVICE, OPTIONS, check, compiled, meta, pointers_with, randn, weight
 
 pytestmark = pytest.mark.core
 
@@ -96,9 +95,7 @@ def activated(x, w):
 @pytest.mark.parametrize("foreseen", [True, False])
 def test_a_computed_operand_is_built_in_the_safe_form(foreseen):
     """If the planner does not foresee the fault, the binary shows it."""
-    matmul = FAMILIES["matmul"]
-    unaware = replace(matmul, describe=lambda *args: replace(matmul.describe(*args), awaited=False))
-    with mock.patch.dict(FAMILIES, matmul=matmul if foreseen else unaware):
+    with pointers_with(describe=lambda *args: replace(POINTERS.describe(*args), awaited=foreseen)):
         [kernel] = explain(activated, (meta(1024, 768), meta(768, 768)), options=OPTIONS).kernels
     assert "wgmma.mma_async" in kernel.assembly
     assert read_resources(compile_source(kernel._launch[0], target_named("h100").chip)).fault is None
@@ -108,9 +105,7 @@ def test_a_computed_operand_is_built_in_the_safe_form(foreseen):
 @pytest.mark.numerical
 @pytest.mark.usefixtures("uncached")
 def test_the_safe_form_gives_the_same_values():
-    matmul = FAMILIES["matmul"]
-    awaited = replace(matmul, candidates=lambda *args: [x for x in matmul.candidates(*args) if x.awaited][:1])
-    with mock.patch.dict(FAMILIES, matmul=awaited):
+    with pointers_with(candidates=lambda *args: [x for x in POINTERS.candidates(*args) if x.awaited][:1]):
         [spec] = check(activated, randn(128, 256, dtype=BF16), weight(256, 128, BF16).t())
     assert "tanh" in spec.name
 

@@ -12,9 +12,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from inductor_ext import pipeline
 from inductor_ext.kernel import Kernel
-from inductor_ext.regions import op
-from inductor_ext.regions.specialise import specialise
+from inductor_ext.region import op
 from inductor_ext.runtime.toolchain import load_module
+from inductor_ext.transforms.specialise import specialise
 from tests.support import cuda_stub
 from tests.support.harness import F16, compiled
 

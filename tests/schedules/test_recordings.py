@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.timings import read
+from benchmarks.fitting.timings import read
 from schedules import predict_us
 from schedules.cost import streaming_us
 from schedules.fitting import deduce

@@ -1,6 +1,7 @@
 """Run a function through the backend, on the GPU if there is one and in the simulator if not."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext import kernel
 from inductor_ext.kernel import Kernel
+from inductor_ext.strategies import POINTERS, STRATEGIES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = {"simulate": "h100", "claim": "all"}
@@ -95,3 +97,9 @@ def check(fn, *args, kinds=("matmul",), dynamic=None, **options):
     for ours, theirs in zip(tree_leaves(got), tree_leaves(eager), strict=True):
         assert ours.is_contiguous() or not theirs.is_contiguous(), "padding leaked into the strides"
     return seen
+
+
+def pointers_with(**changes):
+    """Replace some of the functions of the pointer strategy."""
+    changed = [replace(each, **changes) if each is POINTERS else each for each in STRATEGIES]
+    return mock.patch("inductor_ext.strategies.STRATEGIES", changed)

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext.regions.op import Spec
+from inductor_ext.region.op import Spec
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _NOT_ON_THE_DEVICE = ("_local_scalar_dense", "_reinterpret_tensor", "_unsafe_view", "set_")

@@ -1,0 +1,1 @@
+"""What `benchmarks.fit` is made of: the timings, the regression, and rewriting a target."""

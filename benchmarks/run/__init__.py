@@ -1,0 +1,1 @@
+"""The machinery of a run: its jobs, its workers, and how each job is checked and timed."""

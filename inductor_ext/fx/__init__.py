@@ -1,0 +1,1 @@
+"""Read ATen's graph: views, sizes, pointwise ops, products, reductions and writes."""

@@ -1,0 +1,115 @@
+"""What a pointwise FX node computes, given its operands: torch's type promotion, and the irregular ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.nodes import arguments, fake, is_tensor, op_name, tensor_inputs
+from inductor_ext.fx.sizes import Sizes
+from inductor_ext.region.dtypes import BOOL, INT64, DType, dtype_of
+from inductor_ext.region.index import ZERO
+from inductor_ext.region.ops import ALIASES, OPS
+from inductor_ext.region.scalars import Scalars
+from inductor_ext.region.values import Load, Position
+
+_LARGEST_UNROLLED_POWER = 8
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    scalars: Scalars
+    sizes: Sizes
+    read: Callable[[Node], int]
+    """The value of a tensor operand, already broadcast."""
+
+    def compute(self, node: Node) -> int:
+        name = op_name(node)
+        if not is_tensor(node) or node.meta.get("unbacked_bindings"):
+            raise Unsupported(f"{node.target} is not pointwise")
+        dtype = dtype_of(fake(node).dtype)
+        if name == "clone":
+            return self.operand(node.args[0], dtype)
+        if name == "convert_element_type":
+            return self.scalars.rounded(self.read(next(tensor_inputs(node))), dtype)
+        if name == "full":
+            return self.operand(arguments(node)["fill_value"], dtype, rounds=True)
+        if name == "pow" and isinstance(node.args[1], int | float):
+            return self._power(self.operand(node.args[0], dtype), node.args[1])
+        return self._from_table(node, ALIASES.get(name, name), dtype)
+
+    def operand(self, argument: Any, dtype: DType, rounds: bool = False) -> int:
+        """A tensor or a number, converted for an op on `dtype`. Arithmetic keeps float32's precision.
+
+        A comparison `rounds` its operands as eager does, so that `x == x.amax()` finds the maximum.
+        """
+        scalars, held = self.scalars, dtype.computed_in
+        if isinstance(argument, bool | int | float):
+            return scalars.constant(argument, dtype if rounds else held)
+        if is_tensor(argument):
+            value = self.read(argument)
+        else:
+            value = scalars.add(Position(INT64, self.sizes(argument)))
+        return scalars.rounded(value, dtype) if rounds else scalars.cast(value, held)
+
+    def _from_table(self, node: Node, name: str, dtype: DType) -> int:
+        named = arguments(node) if name in OPS else {}
+        alpha = named.pop("alpha", 1)
+        if mode := named.pop("rounding_mode", None):
+            name = f"{mode}_divide"
+        given = list(named.values())
+        if name not in OPS or len(given) != OPS[name].arity:
+            raise Unsupported(f"{node.target} is not in the table of pointwise ops")
+        if OPS[name].operands == "promoted":
+            examples = [_example(argument) for argument in (given[0], given[-1])]
+            common = dtype_of(torch.result_type(*examples))
+            return self.scalars.apply(name, *(self.operand(x, common, rounds=True) for x in given))
+        types = [BOOL if OPS[name].operands == "bool" else dtype] * len(given)
+        if name == "where":
+            types[0] = BOOL
+        operands = [self.operand(x, each) for x, each in zip(given, types, strict=True)]
+        if alpha != 1:
+            operands[1] = self.scalars.apply("mul", operands[1], self.operand(alpha, dtype))
+        return self.scalars.apply(name, *operands)
+
+    def _power(self, base: int, exponent: float) -> int:
+        """The special cases are eager's, and far cheaper than the general function."""
+        scalars, dtype = self.scalars, self.scalars.dtype(base)
+        if exponent in (0.5, -0.5):
+            return scalars.apply("sqrt" if exponent > 0 else "rsqrt", base)
+        if exponent in (-1, -2):
+            return scalars.apply("reciprocal", self._power(base, -exponent))
+        if exponent == 1:
+            return base
+        if exponent in range(2, _LARGEST_UNROLLED_POWER + 1):
+            half = self._power(base, exponent // 2)
+            square = scalars.apply("mul", half, half)
+            return scalars.apply("mul", square, base) if exponent % 2 else square
+        return scalars.apply("pow", base, scalars.constant(exponent, dtype))
+
+
+def _example(argument: Any) -> Any:
+    """A stand-in that takes the same part in type promotion."""
+    if is_tensor(argument):
+        return fake(argument)
+    return 1 if isinstance(argument, Node) else argument
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether a region can compute this node. Found by trying, so that it cannot disagree with `compute`."""
+    scalars, sizes = Scalars(), Sizes()
+
+    def read(source: Node) -> int:
+        if fake(source).device != fake(node).device:
+            raise Unsupported("an operand is on another device")
+        return scalars.widened(scalars.add(Load(sizes.tensor(source).dtype, 0, ZERO, ())))
+
+    try:
+        Pointwise(scalars, sizes, read).compute(node)
+        sizes.tensor(node)
+    except Unsupported:
+        return False
+    return True

@@ -1,0 +1,54 @@
+"""Recognise a write of whole slices into one of the graph's inputs, as into a static KV cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.nodes import arguments, fake, is_tensor, op_name
+from inductor_ext.fx.sizes import Sizes
+from inductor_ext.fx.views import final_readers
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`destination.index_copy_(dim, positions, values)`"""
+
+    destination: Node
+    dim: int
+    positions: Node
+    values: Node
+
+
+def scatter_of(node: Node, sizes: Sizes) -> Scatter | None:
+    """At this stage the write is a functional `index_put`, whose result a trailing `copy_` puts back.
+
+    It may happen early and in place only if nothing else reads what the input held before.
+    """
+    if op_name(node) != "index_put" or (named := arguments(node))["accumulate"]:
+        return None
+    destination, values = named["self"], named["values"]
+    picks = [(dim, each) for dim, each in enumerate(named["indices"]) if each is not None]
+    others = [user for user in destination.users if user is not node and op_name(user) != "sym_size"]
+    copied_back = (
+        len(others) == 1 and op_name(others[0]) == "copy_" and others[0].args[:2] == (destination, node)
+    )
+    if destination.op != "placeholder" or not copied_back or len(picks) != 1 or _is_returned(node):
+        return None
+    [(dim, positions)] = picks
+    if fake(positions).ndim != 1 or fake(positions).dtype not in (torch.int32, torch.int64):
+        return None
+    try:
+        into, source = sizes.tensor(destination), sizes.tensor(values)
+    except Unsupported:
+        return None
+    slices = (*into.shape[:dim], *sizes.shape(positions), *into.shape[dim + 1 :])
+    alike = (source.dtype, source.shape, sizes.tensor(node).strides) == (into.dtype, slices, into.strides)
+    on_device = all(is_tensor(x) and fake(x).device == fake(node).device for x in (positions, values))
+    return Scatter(destination, dim, positions, values) if alike and on_device else None
+
+
+def _is_returned(node: Node) -> bool:
+    """The caller, or the backward pass, would get the input itself where it expects a tensor of its own."""
+    return any(reader.op == "output" for reader in final_readers(node.users))

@@ -1,0 +1,200 @@
+"""Evaluate FX nodes at symbolic indices, which turns them into a region's values, loads and stores."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from sympy import Expr, Symbol
+from torch.fx import Node
+
+from inductor_ext.fx.nodes import LOOKUPS, arguments, fake, op_name
+from inductor_ext.fx.pointwise import Pointwise
+from inductor_ext.fx.sizes import Sizes
+from inductor_ext.fx.views import operand_view, view_of, view_source
+from inductor_ext.region.candidate import Candidate
+from inductor_ext.region.dtypes import INT64, dtype_of
+from inductor_ext.region.index import ZERO, Index, Mask, Space, Within, expand, symbol
+from inductor_ext.region.region import Axis, Kind, Region, Tensor
+from inductor_ext.region.scalars import Scalars
+from inductor_ext.region.values import Inside, Load, Position, Store, Subscript, symbols_in
+
+_Element = tuple[Node, Index, Mask]
+_MOST_DEPTH = 12
+
+
+class _TooDeep(Exception):
+    def __init__(self, element: _Element) -> None:
+        self.element = element
+
+
+class Translator:
+    def __init__(
+        self,
+        space: Space,
+        rows: Symbol,
+        sizes: Sizes,
+        inside: Collection[Node],
+        rounds_every_op: bool = False,
+        strides: Mapping[Node, Index] | None = None,
+    ) -> None:
+        """Nodes `inside` are computed, and all others loaded, with their own strides or with `strides`."""
+        self.space, self.sizes, self.scalars = Space(space.extents), sizes, Scalars()
+        self._axes, self._rows = tuple(Axis(*item) for item in space.extents.items()), rows
+        self._subscripts: dict[Symbol, int] = {}
+        self._subscript_names: dict[tuple[int, Expr, Mask], Symbol] = {}
+        self.known: dict[Node, int] = {}
+        """Nodes that are only ever read at one index, with their values there."""
+        self.stored: Collection[Node] = ()
+        """Nodes whose readers see them rounded, as they would lie in memory."""
+        self._inside, self._rounds_every_op, self._strides = inside, rounds_every_op, strides or {}
+        self._inputs: dict[Node, Tensor] = {}
+        self._outputs: list[Tensor] = []
+        self._stores: list[Store] = []
+        self._destinations: list[Node] = []
+        self._memo: dict[_Element, int] = {}
+        self._depth = 0
+
+    def value(self, node: Node, index: Index, mask: Mask = ()) -> int:
+        """One element of a node, as it is held between ops. Memory is read only under the mask."""
+        if node in self.known:
+            return self.known[node]
+        element = node, index, mask
+        if element not in self._memo:
+            if self._depth == _MOST_DEPTH:
+                raise _TooDeep(element)
+            (self._remember if self._depth else self._remember_in_stages)(element)
+        return self._memo[element]
+
+    def _remember(self, element: _Element) -> None:
+        self._depth += 1
+        try:
+            self._memo[element] = self._evaluate(*element)
+        finally:
+            self._depth -= 1
+
+    def _remember_in_stages(self, element: _Element) -> None:
+        """A long chain would overflow Python's stack. So its far end goes first, and the rest starts over."""
+        pending = [element]
+        while pending:
+            try:
+                self._remember(pending[-1])
+                pending.pop()
+            except _TooDeep as further:
+                pending.append(further.element)
+
+    def read(self, source: Node, user: Node, index: Index, mask: Mask = ()) -> int:
+        """The element of an operand that belongs to one element of a view or a pointwise op."""
+        return self.value(source, operand_view(user, source, self.sizes).backward(self.space, index), mask)
+
+    def pointwise(self, node: Node, index: Index, mask: Mask = ()) -> Pointwise:
+        return Pointwise(self.scalars, self.sizes, lambda source: self.read(source, node, index, mask))
+
+    def finished(self, node: Node, value: int) -> int:
+        """Round an op's result to its dtype where eager's roundings are being emulated, or it is stored."""
+        if not self._rounds_every_op and node not in self.stored:
+            return value
+        return self.scalars.rounded(value, dtype_of(fake(node).dtype))
+
+    def _evaluate(self, node: Node, index: Index, mask: Mask) -> int:
+        if node not in self._inside:
+            address = self.space.linearize(index, self._tensor(node).strides)
+            if not self.space.unproved(map(Within, index, self._tensor(node).shape)):
+                mask = ()  # Without it, the pieces of a `cat` share their loads.
+            return self.scalars.widened(self.load(node, index, self._with_edges([address], mask)))
+        if source := view_source(node):
+            return self.read(source, node, index, mask)
+        if op_name(node) == "iota":
+            named = arguments(node)
+            position = expand(self.sizes(named["start"]) + self.sizes(named["step"]) * index[0])
+            return self.add(Position(dtype_of(fake(node).dtype), position))
+        if op_name(node) == "cat":
+            return self._concatenated(node, index, mask)
+        if op_name(node) in LOOKUPS:
+            return self._looked_up(node, index, mask)
+        return self.finished(node, self.pointwise(node, index, mask).compute(node))
+
+    def add(self, value: Load | Position | Inside | Subscript) -> int:
+        """Add a value that has index expressions, and so may depend on subscripts."""
+        return self.scalars.add(replace(value, args=value.args + self._subscripts_in(value)))
+
+    def _subscripts_in(self, data: object) -> tuple[int, ...]:
+        named = replace(data, name=ZERO) if isinstance(data, Subscript) else data
+        names = symbols_in(named) if self._subscripts else ()
+        return tuple(position for name, position in self._subscripts.items() if name in names)
+
+    def _subscript(self, picked: int, extent: Expr, at: Index, mask: Mask) -> Symbol:
+        mask, fresh = self._with_edges(at, mask), symbol(f"i{len(self._subscripts)}")
+        name = self._subscript_names.setdefault((picked, extent, mask), fresh)
+        self._subscripts[name] = self.add(Subscript(name, extent, mask, (picked,)))
+        self.space.extents[name] = extent
+        return name
+
+    def _looked_up(self, node: Node, index: Index, mask: Mask) -> int:
+        """`embedding` and `gather` read their source at an index that comes from memory."""
+        named = arguments(node)
+        if op_name(node) == "embedding":
+            source, dim, picks, at = named["weight"], 0, named["indices"], index[:-1]
+            index = (ZERO, index[-1])
+        else:
+            source, dim, picks, at = named["self"], named["dim"] % len(index), named["index"], index
+        picked = self.scalars.cast(self.value(picks, at, mask), INT64)
+        name = self._subscript(picked, self.sizes.shape(source)[dim], at, mask)
+        return self.value(source, (*index[:dim], name, *index[dim + 1 :]), mask)
+
+    def _concatenated(self, node: Node, index: Index, mask: Mask) -> int:
+        named, scalars = arguments(node), self.scalars
+        dim, start, result = named["dim"] % len(index), ZERO, None
+        for piece in named["tensors"]:
+            here = Within(expand(index[dim] - start), self.sizes.shape(piece)[dim])
+            position = ZERO if here.extent == 1 else here.index
+            value = self.value(piece, (*index[:dim], position, *index[dim + 1 :]), (*mask, here))
+            result = (
+                value if result is None else scalars.apply("where", self.add(Inside((here,))), value, result)
+            )
+            start += here.extent
+        assert result is not None
+        return result
+
+    def load(self, node: Node, index: Index, mask: Mask, views: Collection[Node] = ()) -> int:
+        """An element as it lies in memory behind some views, under exactly this mask."""
+        while node in views and (source := view_source(node)):
+            node, index = source, view_of(node, self.sizes).backward(self.space, index)
+        address = self.space.linearize(index, self._tensor(node).strides)
+        return self.add(Load(self._tensor(node).dtype, list(self._inputs).index(node), address, mask))
+
+    def _tensor(self, node: Node) -> Tensor:
+        if node not in self._inputs:
+            tensor = self.sizes.tensor(node)
+            self._inputs[node] = replace(tensor, strides=self._strides.get(node, tensor.strides))
+        return self._inputs[node]
+
+    def _with_edges(self, index: Iterable[Expr], mask: Mask) -> Mask:
+        """An access stops at the end of each axis that its index or its mask moves with."""
+        moving = [*index, *(condition.index for condition in mask)]
+        axes = [axis.symbol for axis in self._axes if any(expr.has(axis.symbol) for expr in moving)]
+        return (*self.space.unproved(mask), *self.space.edges(axes))
+
+    def store(
+        self, tensor: Tensor, value: int, axes: tuple[Symbol, ...], mask: Mask, *indices: Index
+    ) -> None:
+        """Write a new output from a tile of these axes, up to their edges."""
+        self.store_each(tensor, axes, mask, ((value, index) for index in indices))
+
+    def store_each(
+        self, tensor: Tensor, axes: tuple[Symbol, ...], mask: Mask, elements: Iterable[tuple[int, Index]]
+    ) -> None:
+        output, mask = len(self._outputs), mask + self.space.edges(axes)
+        for element, index in elements:
+            value, address = (
+                self.scalars.cast(element, tensor.dtype),
+                self.space.linearize(index, tensor.strides),
+            )
+            self._stores.append(Store(output, value, axes, address, mask, self._subscripts_in(address)))
+        self._outputs.append(tensor)
+
+    def candidate(self, kind: Kind) -> Candidate[Node]:
+        inputs, sizes = tuple(self._inputs.values()), tuple(self.sizes.passed)
+        program = tuple(self._outputs), tuple(self.scalars.values), tuple(self._stores)
+        region = Region(
+            kind, self._axes, self._rows, len(sizes), inputs, *program, exact=self._rounds_every_op
+        )
+        return Candidate(region, tuple(self._inputs), sizes, tuple(self._destinations)).with_region(region)

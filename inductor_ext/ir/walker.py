@@ -1,0 +1,285 @@
+"""Walk a region's nest, and build its program. Matmuls, reductions and copies all come from here.
+
+Operands arrive through pointers. Another main loop overrides `accumulate`, and shares the rest.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from sympy import Expr, Integer, Symbol
+
+from inductor_ext.ir import partials
+from inductor_ext.ir.partials import Partial
+from inductor_ext.ir.program import Bound, Program, Type, Value
+from inductor_ext.ir.statistics import fields_of, is_summarised
+from inductor_ext.ir.tiles import Frame, Point, Tiles
+from inductor_ext.ir.tiling import MatmulTiling, RowTiling, Steps, Tiling, overhang
+from inductor_ext.region.combiners import relative_exp
+from inductor_ext.region.index import ZERO, Quotient, Space, Within, ceiling
+from inductor_ext.region.region import Region
+from inductor_ext.region.values import Dot, Load, Store, symbols_in
+from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
+from inductor_ext.transforms.online import in_fewest_passes
+from schedules.copy import CopySchedule
+from schedules.matmul import MatmulSchedule
+from schedules.reduction import ReductionSchedule
+
+
+def build_matmul(region: Region, schedule: MatmulSchedule, wide: bool) -> Program:
+    program = Walker(MatmulTiling(Frame(region, wide), schedule)).build(schedule.tile.warps)
+    return replace(program, stages=schedule.tile.stages, uses_wgmma=schedule.instruction == "wgmma")
+
+
+def build_reduction(region: Region, schedule: ReductionSchedule, wide: bool) -> Program:
+    region = in_fewest_passes(region) if schedule.streamed else region
+    return Walker(RowTiling(Frame(region, wide), schedule)).build(schedule.warps)
+
+
+def build_copy(region: Region, schedule: CopySchedule, wide: bool) -> Program:
+    return Walker(Tiling(Frame(region, wide), schedule.block_rows, schedule.block_columns)).build(
+        schedule.warps
+    )
+
+
+def refusal(region: Region) -> str | None:
+    """Why a nest cannot be walked, if it cannot."""
+    for branch in nest_of(region):
+        for loop in walk(branch.loops):
+            if loop.axis == region.rows and any(is_summarised(each.reduce) for each in loop.statistics):
+                return "a variance or a softmax runs down the rows"
+            for_each_row = {region.rows, *region.outer}
+            spans = (region.spans[position] for position in loop.results if position not in loop.dots)
+            if loop.axis != region.rows and not all(span <= for_each_row for span in spans):
+                return "a statistic differs from column to column"
+    return None
+
+
+class Walker:
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling, self.builder, self.region = tiling, tiling.builder, tiling.frame.region
+        self._slices: dict[tuple[Tiles, Symbol], list[Tiles]] = {}
+        self._first_blocks: dict[Expr, None] = {}
+        self._columns: Symbol | None = None
+        """Those of the branch that is being built."""
+
+    def build(self, warps: int) -> Program:
+        self.start()
+        return Program(
+            self.builder.finish(), self.tiling.blocks, warps, 1, first_blocks=tuple(self._first_blocks)
+        )
+
+    def start(self) -> None:
+        self.each_branch(self.builder.program_id(), self.tile)
+
+    def each_branch(
+        self, block: Expr, body: Callable[..., Sequence[Value]], *carried: Value
+    ) -> Sequence[Value]:
+        """The branches share the grid. A block runs `body(branch, corner, *carried)` for its own."""
+        builder, tiles_across, first = self.builder, self.tiling.tiles_across, ZERO
+        corner, across = self.tiling.position(block)
+        for number, (branch, count) in enumerate(tiles_across.items()):
+            columns = {branch.columns: (across - first) * self.tiling.width} if branch.columns else {}
+            run = functools.partial(body, branch, corner | columns)
+            self._first_blocks[self.tiling.first_block(first)] = None
+            bounds = [Bound(across - first, None)] if number > 0 else []
+            first += count
+            bounds += [Bound(across, first)] if number < len(tiles_across) - 1 else []
+            taken = builder.inside("taken", bounds)
+            carried = builder.when(taken, carried, run) if taken else tuple(run(*carried))
+        return carried
+
+    def tile(self, branch: Branch, corner: Point) -> Sequence[Value]:
+        tiling, region, self._columns = self.tiling, self.region, branch.columns
+        scope = Tiles(
+            tiling.frame, corner, {axis: corner[axis] for axis in region.outer}, region.space.extents
+        )
+        if not tiling.walks_rows:
+            reach = overhang(region.extents[region.rows], tiling.height)
+            scope = tiling.along(scope, region.rows, corner[region.rows], tiling.height, reach)
+        self._run(branch.loops, scope)
+        self._finish(branch.stores, scope)
+        return ()
+
+    def _run(self, loops: Sequence[Loop], scope: Tiles) -> None:
+        """Each loop leaves its results in the scope."""
+        for loop in loops:
+            steps = self.tiling.steps(loop)
+            (self._over_held_slices if steps.held else self.accumulate)(loop, steps, scope)
+
+    # Slices
+
+    def _slices_of(self, scope: Tiles, axis: Symbol, steps: Steps) -> list[Tiles]:
+        """A scope's tile along one more axis, in slices that are unrolled. Its products are cut likewise."""
+        if (scope, axis) not in self._slices:
+            corner, count, slices = scope.corner.get(axis, ZERO), steps.held or 1, []
+            whole_reach = overhang(self.region.extents[axis], count * steps.width)
+            for start in (corner + number * steps.width for number in range(count)):
+                reach = start + steps.width if corner == 0 else whole_reach
+                slices.append(self.tiling.along(scope, axis, start, steps.width, reach))
+            for position, dot in self.region.dots.items():
+                if dot.columns == axis and position in scope.known:
+                    for tiles, piece in zip(slices, self.cut(scope.known[position], count), strict=True):
+                        tiles.known[position] = piece
+            self._slices[scope, axis] = slices
+        return self._slices[scope, axis]
+
+    def cut(self, product: Value, count: int) -> list[Value]:
+        pieces = [product]
+        while len(pieces) < count:
+            pieces = [half for whole in pieces for half in self.builder.halves(whole)]
+        return pieces
+
+    def _column_slices(self, scope: Tiles) -> list[Tiles]:
+        assert self._columns is not None
+        return self._slices_of(scope, self._columns, self.tiling.slices)
+
+    def _over_held_slices(self, loop: Loop, steps: Steps, scope: Tiles) -> None:
+        """Every element is loaded once, and the pass's statistics are one trip across the threads."""
+        slices = self._slices_of(scope, loop.axis, steps)
+        for position in (*steps.early_loads, *(store.value for store in loop.stores)):
+            for tiles in slices:
+                tiles.compute_ahead([position])
+        for store in loop.stores:
+            for tiles in slices:
+                tiles.store(store)
+        scope.known.update(self.tiling.statistics.of_slices(loop.statistics, slices))
+
+    def _finish(self, stores: Sequence[Store], scope: Tiles) -> None:
+        """The epilogue runs on one slice of the columns after another, which holds fewer registers."""
+        if sliced := [store for store in stores if not scope.coordinates.keys() >= set(store.axes)]:
+            for number, tiles in enumerate(self._column_slices(scope)):
+                for store in sliced:
+                    self.store(store, tiles, number)
+        self.tiling.store_whole(scope, [store for store in stores if store not in sliced])
+
+    def store(self, store: Store, tiles: Tiles, slice_number: int) -> None:
+        tiles.store(store)
+
+    # Loops
+
+    def accumulate(self, loop: Loop, steps: Steps, scope: Tiles) -> None:
+        """The state is an accumulator for each product, and then the fields of each statistic."""
+        builder, statistics, extent = self.builder, self.tiling.statistics, self.region.extents[loop.axis]
+        scope.compute_ahead(step_roots(self.region, loop.results, loop.stores))
+        totals = [self.initial_total(dot, scope) for dot in loop.dots.values()]
+        # Sums down the rows keep a state for each slice of the columns.
+        down_rows = loop.axis == self.region.rows
+        shapes = (
+            [x.shape for x in self._column_slices(scope)] if down_rows else [self.tiling.shape(steps.width)]
+        )
+        states = [statistics.initial(each.reduce, shape) for shape in shapes for each in loop.statistics]
+
+        def step(start: Expr, width: int, masked: bool, *carried: Value) -> list[Value]:
+            tiles = self._step_tiles(loop, scope, start, width, overhang(extent, steps.width))
+            tiles.unmasked = None if masked else loop.axis
+            before = partials.regrouped(carried[len(totals) :], states)
+            return self._step(loop, steps, scope, tiles, carried[: len(totals)], before)
+
+        first, stop = self._bounds(loop, steps, scope)
+        last = (ceiling(extent, steps.width) - 1) * steps.width
+
+        def turn(counter: Expr, *carried: Value) -> list[Value]:
+            start = last - counter if steps.backwards and not loop.ends else first + counter
+            return step(start, steps.width, steps.tail is None, *carried)
+
+        results: Sequence[Value] = [*totals, *partials.flattened(states)]
+        if stop != 0:
+            results = builder.loop(
+                f"first_{loop.axis}", stop - first, steps.width, results, turn, steps.stages
+            )
+        if steps.tail:
+            results = step(stop, steps.tail, True, *results)
+
+        scope.known.update(zip(loop.dots, results, strict=False))
+        states = partials.regrouped(results[len(totals) :], states)
+        if not down_rows:
+            scope.known.update(statistics.finished(loop.statistics, states))
+            return
+        sums = iter(partials.reduce(builder, states, 0))
+        for tiles in self._column_slices(scope):
+            tiles.known.update(fields_of(loop.statistics, [next(sums) for _ in loop.statistics]))
+
+    def initial_total(self, dot: Dot, scope: Tiles) -> Value:
+        if dot.addend is not None:
+            return scope.known[dot.addend]
+        shape = scope.shape if dot.columns in scope.coordinates else self.tiling.shape(self.tiling.width)
+        return self.zeros(Type(dot.dtype, shape))
+
+    def zeros(self, type: Type) -> Value:
+        return self.builder.constant("acc", type, "0")
+
+    def _bounds(self, loop: Loop, steps: Steps, scope: Tiles) -> tuple[Expr, Expr]:
+        """The start of the first step that any row of the tile needs, and the end of the last."""
+        builder, rows, extent = self.builder, self.region.rows, self.region.extents[loop.axis]
+        if steps.tail:
+            whole_steps, _ = Space({}).divmod(extent, Integer(steps.width))
+            return ZERO, builder.let(f"whole_{loop.axis}", whole_steps * steps.width)
+        if not loop.ends:
+            return ZERO, extent
+
+        def furthest(bound: Expr, direction: int) -> Expr:
+            is_last_row = bool(bound.coeff(rows) * direction > 0)
+            return scope.at(bound, {rows: scope.corner[rows] + (self.tiling.height - 1) * is_last_row})
+
+        start = builder.extreme("start", "maximum", ZERO, *(furthest(each, -1) for each in loop.starts))
+        stop = builder.extreme("stop", "minimum", extent, *(furthest(each, 1) for each in loop.ends))
+        return builder.let("start", Quotient(start, Integer(steps.width)) * steps.width), stop
+
+    def _step_tiles(self, loop: Loop, scope: Tiles, start: Expr, width: int, reach: Expr) -> Tiles:
+        if not loop.dots:
+            return self.tiling.along(scope, loop.axis, start, width, reach)
+        # The index gets no name, so that what is fixed in an operand's address can leave the loop.
+        index = start + self.builder.lanes(f"a_{loop.axis}", width, 1)
+        return scope.within(loop.axis, start, index, reach, self.tiling.shape(width))
+
+    def _step(
+        self,
+        loop: Loop,
+        steps: Steps,
+        scope: Tiles,
+        tiles: Tiles,
+        totals: Sequence[Value],
+        before: list[Partial],
+    ) -> list[Value]:
+        builder, statistics = self.builder, self.tiling.statistics
+        for store in steps.read_backs:
+            tiles.read_back(store)
+        self._run(loop.inner, tiles)
+        parts = self._column_slices(tiles) if loop.axis == self.region.rows else [tiles]
+        places = [(each.reduce, part) for part in parts for each in loop.statistics]
+        after = [statistics.updated(state, *place) for state, place in zip(before, places, strict=True)]
+
+        results = []
+        for dot, total in zip(loop.dots.values(), totals, strict=True):
+            if dot.peak in loop.results:
+                old, new = (fields_of(loop.statistics, states)[dot.peak] for states in (before, after))
+                tiles.known[dot.peak] = new
+                total = builder.apply("mul", total, relative_exp(builder.apply, old, new), name="rescaled")
+            operands = self._operands(dot, scope, tiles)
+            results.append(builder.emit("acc", total.type, "dot", *operands, total, attribute=dot.tf32))
+        if steps.awaited:
+            results[-1] = builder.emit("acc", results[-1].type, "finished", results[-1])
+        self._finish(loop.stores, tiles)
+        return [*results, *partials.flattened(after)]
+
+    def _across(self, dot: Dot, scope: Tiles) -> Tiles:
+        """A scope in which a product's columns are bound. An inner product's are the outer loop's axis."""
+        if dot.columns in scope.coordinates:
+            return scope
+        reach = overhang(self.region.extents[dot.columns], self.tiling.width)
+        return self.tiling.along(scope, dot.columns, scope.corner[dot.columns], self.tiling.width, reach)
+
+    def _operands(self, dot: Dot, scope: Tiles, left: Tiles) -> tuple[Value, Value]:
+        """A plain load gives zeros past the end of the axis, but a prologue may turn those into anything."""
+        across, axis, depth = self._across(dot, scope), dot.axis, left.shape[1]
+        index = left.corner[axis] + self.builder.lanes(f"b_{axis}", depth, 0)
+        right = across.within(axis, left.corner[axis], index, left.reach[axis], (depth, across.shape[1]))
+        right.unmasked = left.unmasked
+
+        def mask(operand: int) -> list[Within]:
+            is_loaded = isinstance(self.region.values[operand], Load)
+            return [each for each in dot.mask if not (is_loaded and each in self.region.space.edges([axis]))]
+
+        for_all_rows = (each for each in mask(dot.right) if dot.rows not in symbols_in(each))
+        return left.operand(dot.left, "a", mask(dot.left)), right.operand(dot.right, "b", for_all_rows)

@@ -1,0 +1,57 @@
+"""A reduction with its levels spelled out, for a row that several warps share.
+
+    shuffle within each warp ─▶ one partial a warp in shared memory ─▶ barrier ─▶ shuffle the partials
+
+A tile here is one row folded up, with a line for each warp. Statistics that wait for each other are
+computed online, so that all of a row's meet at the one barrier.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sympy import Expr, Symbol
+
+from inductor_ext.ir import explicit, partials
+from inductor_ext.ir.partials import Partial
+from inductor_ext.ir.program import Program, RowLayout, Shape, Type, Value
+from inductor_ext.ir.statistics import Statistics
+from inductor_ext.ir.tiles import Frame
+from inductor_ext.ir.tiling import RowTiling
+from inductor_ext.ir.walker import Walker
+from inductor_ext.region.index import ZERO
+from inductor_ext.region.region import Region
+from inductor_ext.transforms.nest import Statistic
+from inductor_ext.transforms.online import in_fewest_passes
+from schedules.reduction import ReductionSchedule
+
+
+def build_across_warps(region: Region, schedule: ReductionSchedule, wide: bool) -> Program:
+    tiling = _WarpTiling(Frame(in_fewest_passes(region), wide), schedule)
+    tiling.statistics = _WarpStatistics(tiling.frame, height=1)
+    return replace(Walker(tiling).build(schedule.warps), layout=RowLayout(schedule.vector))
+
+
+class _WarpTiling(RowTiling):
+    def shape(self, width: int) -> Shape:
+        return self.schedule.warps, width // self.schedule.warps
+
+    def lanes(self, axis: Symbol, count: int) -> Expr:
+        if axis == self.rows:
+            return ZERO
+        warps, width = self.shape(count)
+        return self.builder.lanes("warp", warps, 0) * width + self.builder.lanes("columns", width, 1)
+
+
+class _WarpStatistics(Statistics):
+    def _results(self, statistics: Sequence[Statistic], states: list[Partial]) -> dict[int, Value]:
+        """A warp that lies past the row's end contributes the identity, as its padded lanes do."""
+        builder, by_warp = self._builder, partials.flattened(states)
+        slot = builder.constant("slot", explicit.SLOT, "0")
+        buffers = [explicit.allocate(builder, "partials", x.type.dtype, (1, *x.type.shape)) for x in by_warp]
+        for buffer, partial in zip(buffers, by_warp, strict=True):
+            builder.effect("shared_store", buffer, slot, partial)
+        gathered = [
+            builder.emit("by_warp", Type(x.type.dtype, x.type.shape[:2]), "shared_load", x, slot)
+            for x in buffers
+        ]
+        return super()._results(statistics, partials.reduce(builder, partials.regrouped(gathered, states), 1))

@@ -1,0 +1,1 @@
+"""Grow candidate regions, price them against Inductor's plan, and put the winners in the graph."""

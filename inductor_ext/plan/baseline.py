@@ -1,0 +1,201 @@
+"""The one model of Inductor's plan: what it would fuse, and what taking a region out of its graph changes.
+
+Inductor calls the library for a product, and fuses pointwise ops into each other and into reductions.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from inductor_ext.fx.matmuls import matmul_op, operand_dtype, operands_of, uses_tf32
+from inductor_ext.fx.nodes import LOOKUPS, arguments, element_count, fake, op_name, size_bytes
+from inductor_ext.fx.reductions import is_reduction
+from inductor_ext.fx.views import final_readers, view_source
+from inductor_ext.region.candidate import hint
+from inductor_ext.region.op import LAUNCH
+from schedules.matmul import Matmul
+from schedules.planning import Unfused, plan_library
+from schedules.target import Target
+
+_MOST_NORM_NODES = 64
+_INLINED_BY_INDUCTOR = {
+    *("convert_element_type", "copy", "copy_", "constant_pad_nd", "index", "index_put", "fma", "cumsum"),
+    *("slice_scatter", "select_scatter", "inductor_random", "inductor_randint", "cat", "iota", *LOOKUPS),
+    *("repeat", "_unsafe_index", "_unsafe_masked_index", "scatter", "searchsorted", "bucketize"),
+    *(f"{name}{rank}d" for name in ("avg_pool", "_adaptive_avg_pool", "upsample_nearest") for rank in (2, 3)),
+    "_low_memory_max_pool_with_offsets",
+}
+"""Beside pointwise ops and reductions."""
+
+
+def inductor_would_inline(user: Node) -> bool:
+    """Whether Inductor can compute a pointwise operand inside this user, so that it never reaches memory."""
+    return all(_is_inductors_pointwise(each) or is_reduction(each) for each in final_readers([user]))
+
+
+def _concatenates(user: Node) -> bool:
+    """Inductor has the producers of a `cat` write straight into its result, which our kernels cannot."""
+    return any(op_name(each) == "cat" for each in final_readers([user]))
+
+
+def _is_inductors_pointwise(node: Node) -> bool:
+    if node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    tags = getattr(node.target, "tags", ())
+    return bool(op_name(node)) and (torch.Tag.pointwise in tags or op_name(node) in _INLINED_BY_INDUCTOR)
+
+
+def forced_into_memory(inputs: Iterable[Node]) -> list[Node]:
+    """The inputs of a region that Inductor would have computed in passing, and must now store."""
+    return [
+        node
+        for node in inputs
+        if _is_inductors_pointwise(node) and all(map(inductor_would_inline, node.users))
+    ]
+
+
+def cheapest_cut(members: Sequence[Node], anchors: Iterable[Node]) -> set[Node]:
+    """The members that a region should keep, so that it stores the fewest bytes.
+
+    Its last few ops cost Inductor nothing if their readers are kernels that can compute them in passing.
+
+    y = mm(x, w); h = y.float(); z = h * h; sum(z)  ->  store y alone, and leave h and z to the sum's kernel
+    """
+    grown = set(members)
+    must_be_stored = (
+        node
+        for node in members
+        if any(user not in grown and not inductor_would_inline(user) for user in node.users)
+    )
+    required = _ancestors([*anchors, *must_be_stored], grown)
+    optional = [node for node in members if node not in required]
+    cuts = (required | set(optional[:count]) for count in range(len(optional), -1, -1))
+    return min(cuts, key=lambda cut: sum(map(size_bytes, stored_for_others(cut))))
+
+
+def stored_for_others(members: Collection[Node]) -> list[Node]:
+    """The members that something outside reads, directly or through views that are members too."""
+    stored = set()
+    for node in members:
+        if any(user not in members for user in node.users):
+            while (source := view_source(node)) and source in members:
+                node = source
+            stored.add(node)
+    return sorted(stored)
+
+
+def _ancestors(nodes: Iterable[Node], among: Collection[Node]) -> set[Node]:
+    """Some nodes, and all that they depend on within a set."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += (source for source in node.all_input_nodes if source in among)
+    return found
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A region as Inductor sees it: the nodes that leave its graph, what they read, and what they store."""
+
+    members: Collection[Node]
+    inputs: Collection[Node]
+    outputs: Collection[Node]
+    computable: Callable[[Node], bool]
+
+    @property
+    def readers(self) -> list[Node]:
+        return [user for node in self.members for user in node.users if user not in self.members]
+
+    def lost_fusion(self) -> Node | None:
+        """A neighbour that Inductor would have fused with the members, and that no region can take."""
+        stranded = (
+            node
+            for node in sorted(self.readers)
+            if _concatenates(node)
+            or (inductor_would_inline(node) and not (is_reduction(node) or self.computable(node)))
+        )
+        return next(itertools.chain(forced_into_memory(self.inputs), stranded), None)
+
+    def added(self) -> Unfused:
+        """The work that Inductor gains: copies into a `cat`, and storing what it computed in passing."""
+        work = Unfused()
+        for node in self.outputs:
+            if any(_concatenates(user) for user in node.users if user not in self.members):
+                work += _stored(node)
+        launch_shares: dict[tuple[int, ...], float] = {}
+        for node in forced_into_memory(self.inputs):
+            # Layers that read one table of cosines share its cost. Tables of one shape share a launch.
+            share = 1 / max(len(list(final_readers(node.users))), 1)
+            launch_shares[tuple(map(hint, fake(node).shape))] = share
+            work += Unfused(0, share * _stored(node).moved_bytes)
+        return work + Unfused(launches=sum(launch_shares.values()))
+
+    def saved(self, anchors: Sequence[Node], computed_operands: Iterable[Node], problem: Matmul) -> Unfused:
+        """What Inductor is spared around some products: storing their operands, and their epilogue."""
+        work = sum(map(_stored, computed_operands), Unfused())
+        computed = [node for node in self.outputs if node not in anchors]
+        # The library adds a vector by itself.
+        addends = (fake(arguments(node)["self"]) for node in anchors if matmul_op(node).bare)
+        if not computed and not any(addend.ndim > 1 for addend in addends):
+            return work
+        moved_bytes = (problem.fused.read_bytes + problem.fused.write_bytes) * problem.product_elements
+        moved_bytes += sum(map(size_bytes, anchors))
+        launches = int(any(map(is_reduction, self.members)))
+        if (
+            computed
+            and all(map(inductor_would_inline, self.readers))
+            and "index_put" not in map(op_name, computed)
+        ):
+            # The epilogue would be part of its readers' kernel, and never stored.
+            moved_bytes = max(moved_bytes - 2 * sum(map(size_bytes, self.outputs)), 0)
+            launches += self._feeds_a_norm_of_ours()
+        else:
+            launches += max(len(set(map(element_count, computed))), 1)
+        return work + Unfused(launches, moved_bytes)
+
+    def _feeds_a_norm_of_ours(self) -> bool:
+        """Whether Inductor would put the epilogue in a norm that our next matmul can absorb."""
+        pending = [(node, False) for node in self.readers]
+        for node, reduced in itertools.islice(pending, _MOST_NORM_NODES):
+            if node.target is LAUNCH and reduced:
+                return True
+            if is_reduction(node) or node.target is operator.getitem or self.computable(node):
+                pending += ((user, reduced or is_reduction(node)) for user in node.users)
+        return False
+
+
+def _stored(node: Node) -> Unfused:
+    """A launch that writes a tensor, and the read of it that follows."""
+    return Unfused(1, 2 * size_bytes(node))
+
+
+def inductors_us(anchors: Sequence[Node], unfused: Unfused, target: Target, rows: int | None = None) -> float:
+    """The library's products and the work around them, for the traced number of rows or for another."""
+    first, *others = (replace(problem, m=rows or problem.m) for problem in map(library_problem, anchors))
+    plans = plan_library(first, unfused, target), *(plan_library(each, Unfused(), target) for each in others)
+    return sum(plan.predicted_us for plan in plans)
+
+
+def library_problem(anchor: Node) -> Matmul:
+    """The bare product, as the vendor's library would be given it."""
+    a, b = (fake(operand) for operand in operands_of(anchor))
+    *batch, m, n = map(hint, fake(anchor).shape)
+    dtype = operand_dtype(anchor)
+    a_strides, b_strides = ((hint(each.stride(-2)), hint(each.stride(-1))) for each in (a, b))
+    sizes = max(m, 1), max(n, 1), max(hint(a.shape[-1]), 1)
+    problem = Matmul(
+        *sizes, dtype.name, dtype.name, a_strides, b_strides, max(math.prod(batch), 1), uses_tf32(dtype)
+    )
+    a_bytes, b_bytes = (
+        math.gcd(
+            width, *(hint(x) * each.element_size() for x in (each.storage_offset(), *each.stride()[:-2]))
+        )
+        for width, each in zip(problem.load_bytes, (a, b), strict=True)
+    )
+    return replace(problem, vector_bytes=(a_bytes, b_bytes))

@@ -1,0 +1,123 @@
+"""Fold a reduction's launch into the matmul that reads its result, where that is predicted to pay."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import cast
+
+from torch.fx import Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.nodes import fake, tensor_inputs
+from inductor_ext.plan.pricing import MANY_ROWS, MOST_LOSS_AT_MANY_ROWS, has_static_rows
+from inductor_ext.plan.workspace import INDUCTORS_US, Workspace
+from inductor_ext.region.candidate import Candidate
+from inductor_ext.transforms.norms import Handover, commuted, handed_over, inlined
+from inductor_ext.transforms.rows import rows_of
+from schedules.matmul import NothingFits
+
+_GROUPS = (32, 128)
+"""How many columns one partial sum covers. Wide groups leave fewer sums; narrow ones allow small tiles."""
+
+
+def fold_norms(workspace: Workspace) -> None:
+    for norm in () if workspace.options.batch_invariant else workspace.launches:
+        with contextlib.suppress(Unsupported):
+            if workspace.kind_of(norm) == "reduction" and (fold := (site := _Site(workspace, norm)).best()):
+                site.apply(fold)
+
+
+@dataclass(frozen=True)
+class Fold:
+    consumer: Candidate[Node]
+    handover: Handover[Node] | None = None
+
+
+class _Site:
+    def __init__(self, workspace: Workspace, norm: Node) -> None:
+        """Raises `Unsupported` unless `norm` is the launch of a reduction of one tensor, for one matmul."""
+        self._workspace, self._pricing, self._norm = workspace, workspace.pricing(norm), norm
+        candidate, results = workspace.candidate_of(norm), list(norm.users)
+        readers = {user for result in results for user in result.users}
+        if len(results) != 1 or len(readers) != 1 or not self._is_matmul(consumer := readers.pop()):
+            raise Unsupported("something else reads the result")
+        rows = [candidate.inputs[load.input] for load in rows_of(candidate.region).streamed_loads.values()]
+        self._consumer, self._row = consumer, max(rows, key=lambda node: fake(node).ndim) if rows else norm
+        self._producer = next(filter(self._is_matmul, tensor_inputs(self._row)), None)
+        self._inlined = inlined(candidate, results[0], workspace.candidate_of(consumer))
+
+    def _is_matmul(self, node: Node) -> bool:
+        return self._workspace.kind_of(node) == "matmul" and self._workspace.fusion.together(self._norm, node)
+
+    def best(self) -> Fold | None:
+        folds = [
+            fold for fold in self._folds() if self._keeps_strategies(fold) and self._holds_for_many_rows(fold)
+        ]
+        return min([None, *folds], key=self._us)
+
+    def _folds(self) -> Iterator[Fold]:
+        """The statistic comes from a pass of the consumer's, from its loop along K, or from the producer."""
+        scaled_last = self._inlined.with_region(commuted(self._inlined.region))
+        yield Fold(self._inlined)
+        yield Fold(scaled_last)
+        if (launch := self._producer) is None:
+            return
+        producer, output = self._workspace.candidate_of(launch), cast(int, self._row.args[1])
+        for group in _GROUPS:
+            with contextlib.suppress(Unsupported):
+                handover = handed_over(scaled_last, self._row, producer, output, group)
+                if all(node.op == "placeholder" or node < launch for node in handover.producer.inputs):
+                    yield Fold(scaled_last, handover)
+
+    def _launches(self, fold: Fold | None) -> dict[Node, Candidate[Node]]:
+        """From the producer to the consumer, after a fold or as they are."""
+        nodes = filter(None, (self._producer, None if fold else self._norm, self._consumer))
+        launches = {node: self._workspace.candidate_of(node) for node in nodes}
+        if fold and fold.handover and self._producer:
+            stand_ins = [self._row] * len(fold.handover.producer.region.outputs)
+            consumer = fold.consumer.with_region(fold.handover.consumer, *stand_ins)
+            return {self._producer: fold.handover.producer, self._consumer: consumer}
+        return launches | {self._consumer: fold.consumer} if fold else launches
+
+    def _keeps_strategies(self, fold: Fold) -> bool:
+        """A fold must not cost a matmul the main loop that was asked for."""
+        strategy, launches = self._pricing.strategy, self._launches(fold).items()
+        return all(strategy(new) is strategy(self._workspace.candidate_of(node)) for node, new in launches)
+
+    def _holds_for_many_rows(self, fold: Fold) -> bool:
+        if has_static_rows(fold.consumer):
+            return True
+        return self._us(fold, MANY_ROWS) <= MOST_LOSS_AT_MANY_ROWS * self._us(None, MANY_ROWS)
+
+    def _us(self, fold: Fold | None, rows: int | None = None) -> float:
+        try:
+            return sum(self._pricing.plan(x, rows=rows).predicted_us for x in self._launches(fold).values())
+        except NothingFits:
+            return math.inf
+
+    def apply(self, fold: Fold) -> None:
+        workspace, before, after = self._workspace, self._launches(None), self._launches(fold)
+        for node, candidate in after.items():
+            workspace.spec(node, candidate)  # Raises before anything has changed.
+        norm_us = self._pricing.plan(before[self._norm]).predicted_us
+        if not (fold.handover and (producer := self._producer)):
+            self._swap(self._consumer, self._relaunch(self._consumer, fold.consumer, norm_us))
+            return
+        # In the report, the producer stands for as much of the norm's time as the fold costs it.
+        old_us, new_us = (self._pricing.plan(each[producer]).predicted_us for each in (before, after))
+        share_us = min(max(new_us - old_us, 0), norm_us)
+        results = self._relaunch(producer, after[producer], share_us)
+        consumer = fold.consumer.with_region(
+            fold.handover.consumer, *results[len(before[producer].region.outputs) :]
+        )
+        self._swap(self._consumer, self._relaunch(self._consumer, consumer, norm_us - share_us))
+        self._swap(producer, results)
+
+    def _relaunch(self, launch: Node, candidate: Candidate[Node], more_us: float) -> list[Node]:
+        replaced_us, origins = launch.meta[INDUCTORS_US], [launch, *[self._norm] * (launch is self._consumer)]
+        return self._workspace.launch(origins, candidate, inductors_us=replaced_us and replaced_us + more_us)
+
+    def _swap(self, launch: Node, results: list[Node]) -> None:
+        if old := list(launch.users):
+            self._workspace.surgeon.replace(old, [results[cast(int, each.args[1])] for each in old])

@@ -1,0 +1,220 @@
+"""What may be fused with what: the rules that every kind of region grows by."""
+
+import heapq
+import itertools
+from collections.abc import Collection, Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.nodes import (
+    COLLECTIVES,
+    LOOKUPS,
+    arguments,
+    element_count,
+    fake,
+    is_tensor,
+    op_name,
+    tensor_inputs,
+)
+from inductor_ext.fx.pointwise import is_pointwise
+from inductor_ext.fx.reductions import is_reduction
+from inductor_ext.fx.sizes import Sizes
+from inductor_ext.fx.views import view_of, view_source
+from inductor_ext.plan.baseline import forced_into_memory, inductor_would_inline
+from inductor_ext.region.ops import OPS
+
+MOST_NODES = 128
+"""A region takes at most this many consumers and this many producers, which keeps the pass linear."""
+_COSTLY_NODES = 5
+"""What an op counts as if it is slow to compile. A call of libdevice is inlined for each element, and
+Triton's time grows with the square of a kernel's reductions and stores."""
+
+_GATHERING = ("cat", "iota", *LOOKUPS)
+_MOST_PIECES = 4
+"""A region reads every piece of a `cat` under a mask, so it takes only short ones."""
+
+
+class Fusion:
+    """Facts about one graph, each worked out once."""
+
+    def __init__(self, graph: Graph, rounds_every_op: bool, apart: Collection[Node], frugal: bool) -> None:
+        """Nodes that are set `apart` fuse with nothing. If `frugal`, no fusion may split Inductor's."""
+        self.rounds_every_op, self._frugal = rounds_every_op, frugal
+        self._computable: dict[Node, bool] = {}
+        self._weights: dict[Node, int] = {}
+        self._epochs: dict[Node, int] = {}
+        epoch = 0
+        for node in graph.nodes:
+            epoch += _orders_work(node)
+            self._epochs[node] = epoch
+        self._epochs |= {node: -1 - number for number, node in enumerate(apart)}
+
+    def adopt(self, node: Node, beside: Node) -> None:
+        """Let a node that was added to the graph take part."""
+        self._epochs[node] = self._epochs[beside]
+
+    def together(self, anchor: Node, node: Node) -> bool:
+        """Work does not move across a write to memory or a collective, or between scopes such as streams."""
+        same_epoch = self._epochs.get(node) == self._epochs[anchor]
+        return same_epoch and (node.meta.get("custom") or {}) == (anchor.meta.get("custom") or {})
+
+    def computable(self, node: Node) -> bool:
+        """Whether a translator can evaluate a node at any index."""
+        if node not in self._computable:
+            self._computable[node] = _is_computable(node)
+        return self._computable[node]
+
+    def has_room(self, nodes: Collection[Node], most: int = MOST_NODES) -> bool:
+        for node in itertools.filterfalse(self._weights.__contains__, nodes):
+            row, is_returned = OPS.get(op_name(node)), any(user.op == "output" for user in node.users)
+            is_costly = (row and row.calls_library) or is_reduction(node) or is_returned
+            self._weights[node] = _COSTLY_NODES if is_costly else 1
+        return sum(map(self._weights.__getitem__, nodes)) < most
+
+    def available(self, anchor: Node, node: Node, before: Node, excluded: Collection[Node]) -> bool:
+        """Whether a side input exists before some point, or can be computed from what does."""
+        pending, seen = [node], {node}
+        while pending:
+            node = pending.pop()
+            if node in excluded or len(seen) > MOST_NODES:
+                return False
+            if node < before:
+                continue
+            if not (self.computable(node) and self.together(anchor, node)):
+                return False
+            fresh = set(tensor_inputs(node)) - seen
+            pending += fresh
+            seen |= fresh
+        return True
+
+    def splits_a_kernel(self, side: Node, elements: int) -> bool:
+        """Whether reading a side input would make Inductor store so many elements that it would have fused.
+
+        y = mm(x, w); y * (rand() > p)  ->  the random numbers would have to lie in memory
+        """
+        pending, seen = [side], {side}
+        while self._frugal and pending and len(seen) <= MOST_NODES:
+            node = pending.pop()
+            if self.computable(node):
+                fresh = {x for x in tensor_inputs(node) if element_count(x) >= elements} - seen
+                pending += fresh
+                seen |= fresh
+            elif element_count(node) >= elements and forced_into_memory([node]):
+                return True
+        return False
+
+    def producers(
+        self,
+        anchor: Node,
+        members: Collection[Node],
+        before: Node | None,
+        kept: Collection[Node] = (),
+        repeats_unary: bool = False,
+    ) -> set[Node]:
+        """The nodes that feed a region and are better computed in it than loaded.
+
+        Those are the ones that nothing else needs, which would otherwise cost a launch, the ones that
+        are free to repeat, and the ones that do not exist yet at `before`. Nodes in `kept` are loaded.
+        With `repeats_unary`, so are ops of one large input that Inductor would not store for other users.
+        """
+        absorbed: set[Node] = set()
+        dying = set(members)
+        for node in _latest_first(members, absorbed):
+            if not (self.computable(node) and self.together(anchor, node)):
+                continue
+            required = before is not None and not node < before
+            optional = node not in kept and self.has_room(absorbed)
+            if all(user in dying for user in node.users) and optional:
+                dying.add(node)
+            cheap = _is_free(node) or (repeats_unary and _is_unary_and_never_stored(node))
+            if required or node in dying or (optional and cheap):
+                absorbed.add(node)
+        return absorbed
+
+    def views_behind(self, anchor: Node, node: Node) -> tuple[Node, list[Node]]:
+        """The tensor that a node is a view of, and the views on the way."""
+        views = []
+        while (source := view_source(node)) and self.computable(node) and self.together(anchor, node):
+            views.append(node)
+            node = source
+        return node, views
+
+
+def _orders_work(node: Node) -> bool:
+    """Work that moved across a collective, or its wait, would no longer overlap with the communication."""
+    target = node.target
+    is_op = isinstance(target, torch._ops.OpOverload)
+    return is_op and (target._schema.is_mutable or target.namespace in COLLECTIVES)  # type: ignore[union-attr]
+
+
+def _latest_first(members: Collection[Node], absorbed: set[Node]) -> Iterator[Node]:
+    """The inputs of the members, and of whatever the caller adds to `absorbed`, users before sources."""
+    seen = set(members)
+    pending: list[_Latest] = []
+
+    def reach(user: Node) -> None:
+        for source in tensor_inputs(user):
+            if source not in seen:
+                seen.add(source)
+                heapq.heappush(pending, _Latest(source))
+
+    for member in members:
+        reach(member)
+    while pending:
+        node = heapq.heappop(pending).node
+        yield node
+        if node in absorbed:
+            reach(node)
+
+
+class _Latest:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def __lt__(self, other: "_Latest") -> bool:
+        return other.node < self.node
+
+
+def _is_computable(node: Node) -> bool:
+    name, sizes = op_name(node), Sizes()
+    if not view_source(node) and name not in _GATHERING:
+        return is_pointwise(node)
+    try:
+        tensors = [sizes.tensor(each) for each in (node, *tensor_inputs(node)) if is_tensor(each)]
+        if name == "iota":
+            sizes.each(arguments(node)[key] for key in ("start", "step"))
+        elif view_source(node):
+            view_of(node, sizes)
+    except Unsupported:
+        return False
+    if name == "cat":
+        kinds = {(tensor.dtype, len(tensor.shape)) for tensor in tensors}
+        if len(kinds) > 1 or len(arguments(node)["tensors"]) > _MOST_PIECES:
+            return False
+    if name in LOOKUPS:
+        devices = {fake(each).device for each in tensor_inputs(node)}
+        if len(devices) > 1 or (name == "gather" and not all(tensor.shape for tensor in tensors)):
+            return False
+    return not any(0 in tensor.shape for tensor in tensors)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Of a computable node: each of its elements comes from one element of each input, found by a view."""
+    return op_name(node) not in _GATHERING
+
+
+def _is_unary_and_never_stored(node: Node) -> bool:
+    sizes = Sizes()
+    large = [source for source in tensor_inputs(node) if sizes.shape(source) == sizes.shape(node)]
+    return len(large) <= 1 and all(map(inductor_would_inline, node.users))
+
+
+def _is_free(node: Node) -> bool:
+    """Views, constants, widening casts and sums of positions cost nothing to compute again."""
+    if op_name(node) == "convert_element_type":
+        return fake(node).element_size() >= fake(next(tensor_inputs(node))).element_size()
+    if op_name(node) == "add":
+        return fake(node).ndim <= 1 and fake(node).dtype == torch.int64
+    return view_source(node) is not None or op_name(node) in ("full", "iota")

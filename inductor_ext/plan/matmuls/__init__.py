@@ -1,0 +1,1 @@
+"""Grow regions around matmuls, and choose among them and the vendor's library."""

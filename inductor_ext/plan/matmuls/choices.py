@@ -1,0 +1,128 @@
+"""The ways in which a matmul could become a region, each priced against what Inductor would do."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.plan.baseline import inductors_us
+from inductor_ext.plan.fusion import Fusion
+from inductor_ext.plan.matmuls.operands import partners_of
+from inductor_ext.plan.matmuls.site import MatmulSite
+from inductor_ext.plan.pricing import MANY_ROWS, MOST_LOSS_AT_MANY_ROWS, Pricing, has_static_rows
+from inductor_ext.region.candidate import Candidate
+from inductor_ext.region.index import Index
+from inductor_ext.region.values import Load
+from inductor_ext.transforms.compose import side_by_side
+from inductor_ext.transforms.splitting import can_split_product
+from schedules.matmul import Matmul, NothingFits
+from schedules.planning import Plan, Unfused, worth_taking
+
+
+@dataclass(frozen=True)
+class Choice:
+    sites: tuple[MatmulSite, ...]
+    """Several run side by side."""
+    candidate: Candidate
+    strides: dict[Node, Index]
+    problem: Matmul
+    plan: Plan
+    unfused: Unfused
+    inductors_us: float
+    shares_a_prologue: bool = False
+
+    @property
+    def anchors(self) -> list[Node]:
+        return [anchor for site in self.sites for anchor in site.anchors]
+
+    @property
+    def saved_us(self) -> float:
+        return self.inductors_us - self.plan.predicted_us
+
+
+class Chooser:
+    def __init__(self, fusion: Fusion, pricing: Pricing) -> None:
+        self._fusion, self._pricing, self._target = fusion, pricing, pricing.target
+
+    def best(self, anchor: Node, beside: Collection[Node] = ()) -> Choice:
+        """The region around one matmul that saves most. Raises `Unsupported` if there is none."""
+        choices = []
+        for site in self._sites(anchor):
+            a_side, b_side = site.prologues(beside)
+            prologues = dict.fromkeys(map(frozenset, ((), b_side, a_side | b_side)))
+            for prologue in prologues:
+                try:
+                    choices.append(
+                        replace(
+                            self._priced(site, prologue), shares_a_prologue=bool(beside and prologue & a_side)
+                        )
+                    )
+                except (Unsupported, NothingFits):
+                    if site.epilogue.is_plain and len(site.anchors) == 1 and not prologue:
+                        raise
+        return max(choices, key=lambda choice: choice.saved_us)
+
+    def plainest(self, anchor: Node) -> Choice:
+        """One launch with an elementwise epilogue: a choice that does not depend on the number of rows."""
+        return self._priced(MatmulSite([anchor], self._fusion, plain=True), (), alone=True)
+
+    def _sites(self, anchor: Node) -> Iterator[MatmulSite]:
+        """From the least ambitious to the most."""
+        site = MatmulSite([anchor], self._fusion)
+        if not site.epilogue.is_plain:
+            yield MatmulSite([anchor], self._fusion, plain=True)
+        yield site
+        partners = partners_of(anchor, site.epilogue.grown, self._fusion)
+        for first in range(len(partners)):
+            with contextlib.suppress(Unsupported):
+                yield MatmulSite([*partners[first:], anchor], self._fusion)
+                return
+
+    def _priced(self, site: MatmulSite, prologue: Collection[Node], alone: bool = False) -> Choice:
+        """A launch that is `alone` has no padding copy before it and no second stage after it."""
+        strides = {} if prologue or alone else site.free_strides()
+        candidate = site.candidate(site.operands, strides, prologue)
+        region, problem = candidate.region, self._pricing.problem(candidate)
+        loads = all(
+            isinstance(region.values[x], Load) for dot in region.dots.values() for x in (dot.left, dot.right)
+        )
+        may_copy = loads and len(site.anchors) == 1 and not alone
+        plan = self._pricing.plan(candidate, may_copy, can_split_product(region) and not alone)
+        unfused = site.unfused(problem, candidate.inputs, prologue)
+        return Choice(
+            (site,),
+            candidate,
+            strides,
+            problem,
+            plan,
+            unfused,
+            inductors_us(site.anchors, unfused, self._target),
+        )
+
+    def side_by_side(self, choices: Sequence[Choice]) -> Choice:
+        candidate = side_by_side([choice.candidate for choice in choices])
+        return Choice(
+            tuple(site for choice in choices for site in choice.sites),
+            candidate,
+            {},
+            self._pricing.problem(candidate),
+            self._pricing.plan(candidate),
+            sum((choice.unfused for choice in choices), Unfused()),
+            sum(choice.inductors_us for choice in choices),
+        )
+
+    def wins(self, choice: Choice) -> bool:
+        """With a dynamic number of rows, it must also not lose much when there are many."""
+        fuses = choice.unfused != Unfused() or len(choice.anchors) > 1
+        if not worth_taking(choice.plan, choice.inductors_us, fuses, self._target):
+            return False
+        if has_static_rows(choice.candidate) or choice.problem.m >= MANY_ROWS:
+            return True
+        unfused = replace(
+            choice.unfused, moved_bytes=choice.unfused.moved_bytes * MANY_ROWS / choice.problem.m
+        )
+        ours = self._pricing.plan(choice.candidate, any(choice.plan.copies), rows=MANY_ROWS)
+        theirs_us = inductors_us(choice.anchors, unfused, self._target, MANY_ROWS)
+        return ours.predicted_us <= MOST_LOSS_AT_MANY_ROWS * theirs_us

@@ -1,0 +1,155 @@
+"""Decide between our kernel and the library for each matmul, and pad its operands for whichever runs it."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.matmuls import is_matmul, operands_of
+from inductor_ext.fx.placement import K
+from inductor_ext.fx.reductions import is_reduction
+from inductor_ext.plan.baseline import library_problem
+from inductor_ext.plan.matmuls.choices import Choice, Chooser
+from inductor_ext.plan.matmuls.library import can_pad, use_padded_operands
+from inductor_ext.plan.matmuls.operands import siblings_of
+from inductor_ext.plan.matmuls.padding import padded_copy
+from inductor_ext.plan.workspace import Decision, Leave, Workspace
+from inductor_ext.transforms.splitting import Pieces, in_two_stages
+from schedules.matmul import Matmul, NothingFits
+from schedules.planning import PIECE_GRANULE, Plan, plan_library
+
+
+def take_matmuls(workspace: Workspace) -> None:
+    """Later ones go first: an op that joins two products then falls to the one that need not wait."""
+    workspace.decide_each([*filter(is_matmul, reversed(workspace.graph.nodes))], _decide)
+
+
+def _decide(workspace: Workspace, anchor: Node) -> Decision:
+    chooser, careful = Chooser(workspace.fusion, workspace.pricing(anchor)), workspace.only_if_faster
+    if workspace.options.batch_invariant:
+        return Take(chooser.plainest(anchor))
+    siblings = siblings_of(anchor, workspace.fusion)
+    choice = chooser.best(anchor, siblings)
+    if not set(siblings) <= set(choice.anchors):
+        # On its own it may not have a prologue that its siblings need too.
+        alone = chooser.best(anchor) if choice.shares_a_prologue else choice
+        choice = _together(choice, siblings, chooser, careful) or alone
+    return _against_the_library(workspace, choice, chooser) if careful else Take(choice)
+
+
+def _together(first: Choice, siblings: list[Node], chooser: Chooser, careful: bool) -> Choice | None:
+    """With the siblings that can share its launch, if that is the best that can be done with them."""
+    choices = [first]
+    for node in siblings:
+        if not any(node in choice.anchors for choice in choices):
+            with contextlib.suppress(Unsupported, NothingFits):
+                choice = chooser.best(node, [*first.anchors, *siblings])
+                if all(_are_independent(choice, other) for other in choices):
+                    choices.append(choice)
+    if len(choices) < 2 or any(x.strides for x in choices):
+        return None
+    try:
+        together = chooser.side_by_side(choices[::-1])
+    except (Unsupported, NothingFits):
+        return None
+    apart = sum(x.saved_us for x in choices if not careful or chooser.wins(x))
+    return together if together.saved_us >= apart and (not careful or chooser.wins(together)) else None
+
+
+def _against_the_library(workspace: Workspace, choice: Choice, chooser: Chooser) -> Decision:
+    referee, anchor = workspace.referee, choice.anchors[-1]
+    library = plan_library(library_problem(anchor), choice.unfused, workspace.pricing(anchor).target)
+    if referee and not any(choice.plan.copies + library.copies) and choice.plan.splits == 1:
+        ours_us = referee.ours_us(workspace.spec(anchor, choice.candidate, choice.plan.main_loop))
+        inductors_us = referee.inductors_us(choice.anchors, choice.unfused)
+        how, wins = "measured", ours_us <= inductors_us
+    else:
+        ours_us, inductors_us = choice.plan.predicted_us, choice.inductors_us
+        how, wins = "predicted", chooser.wins(choice)
+    if wins:
+        return Take(choice)
+    pads = any(library.copies) and can_pad(anchor)
+    reason = f"{how} {ours_us:.1f} us, against {inductors_us:.1f} us with the library"
+    reason += " on padded operands" * pads + ", which is too close" * (ours_us < inductors_us)
+    leave = Leave([anchor], reason, (ours_us, inductors_us))
+    return PadAndLeave(leave, library) if pads else leave
+
+
+@dataclass(frozen=True)
+class Take:
+    choice: Choice
+
+    def apply(self, workspace: Workspace) -> None:
+        choice, site, plan = self.choice, self.choice.sites[-1], self.choice.plan
+        candidate, operands = choice.candidate, list(site.operands)
+        for side in itertools.compress((0, 1), plan.copies):
+            transposed = _is_transposed(choice.problem, side)
+            operands[side] = _copy(workspace, site.anchor, side, (transposed, not transposed), transposed)
+        if any(plan.copies):
+            candidate = site.candidate(operands, choice.strides, ())
+        reductions = (node for each in choice.sites for node in each.members if is_reduction(node))
+        origins, pricing = (
+            [site.anchor, *choice.anchors, *reductions],
+            (plan.main_loop, choice.inductors_us, choice.candidate.region),
+        )
+        if plan.splits > 1:
+            pieces = Pieces.covering(candidate.region.extents[K], plan.splits, PIECE_GRANULE)
+            stages = in_two_stages(candidate.region, K, pieces)
+            partials = workspace.launch(origins, candidate.with_region(stages.first), *pricing)
+            results = workspace.launch(origins, candidate.with_region(stages.second, *partials))
+        else:
+            results = workspace.launch(origins, candidate, *pricing)
+        workspace.surgeon.replace([node for each in choice.sites for node in each.outputs], results)
+        for node in choice.strides.keys() & candidate.inputs:
+            workspace.surgeon.restride(node, candidate)
+
+
+@dataclass(frozen=True)
+class PadAndLeave:
+    leave: Leave
+    library: Plan
+
+    def apply(self, workspace: Workspace) -> None:
+        [anchor], (pad_m, pad_n, pad_k) = self.leave.nodes, self.library.padded
+        problem, unpadded, operands = library_problem(anchor), operands_of(anchor), operands_of(anchor)
+        for side in itertools.compress((0, 1), self.library.copies):
+            pad = (pad_k, pad_n) if side else (pad_m, pad_k)
+            operands[side] = _copy(workspace, anchor, side, pad, _is_transposed(problem, side))
+        self.leave.apply(workspace)
+        use_padded_operands(workspace.surgeon, anchor, operands, (pad_m, pad_n))
+        workspace.surgeon.erase_unused(unpadded)
+
+
+def _copy(workspace: Workspace, anchor: Node, side: int, pad: tuple[bool, bool], transposed: bool) -> Node:
+    """An aligned copy of an operand. Matmuls that read the same operand share it."""
+    candidate = padded_copy(anchor, operands_of(anchor)[side], pad, transposed, workspace.fusion)
+    key = candidate.region, candidate.inputs
+    [copy] = workspace.launch([anchor], candidate)
+    if key in workspace.copies:
+        sibling, its_copy = workspace.copies[key]
+        if sibling is not anchor and its_copy.users and workspace.fusion.together(anchor, sibling):
+            workspace.surgeon.replace([its_copy], [copy])
+    workspace.copies[key] = anchor, copy
+    return copy
+
+
+def _are_independent(one: Choice, other: Choice) -> bool:
+    """Neither region needs, or would compute, anything that comes from the other."""
+    for first, second in ((one, other), (other, one)):
+        needed = {*second.candidate.inputs, *(node for site in second.sites for node in site.members)}
+        last = max(needed)
+        reached, pending = set[Node](), [node for site in first.sites for node in site.members]
+        while pending:
+            if (node := pending.pop()) not in reached and not last < node:
+                reached.add(node)
+                pending += node.users
+        if not reached.isdisjoint(needed):
+            return False
+    return True
+
+
+def _is_transposed(problem: Matmul, side: int) -> bool:
+    """Whether an operand is read down its columns."""
+    return problem.along_k[side] == (side == 1)

@@ -1,0 +1,134 @@
+"""A matmul node and what grows around it, as a region."""
+
+from collections.abc import Collection, Sequence
+
+from sympy import Expr, Symbol
+from torch.fx import Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.matmuls import operand_dtype, operands_of
+from inductor_ext.fx.nodes import fake
+from inductor_ext.fx.placement import BATCH, K, M, N
+from inductor_ext.fx.pointwise import is_pointwise
+from inductor_ext.fx.products import Operand, Product, ProductTranslator
+from inductor_ext.fx.sizes import Sizes
+from inductor_ext.fx.translator import Translator
+from inductor_ext.plan.baseline import Boundary, stored_for_others
+from inductor_ext.plan.fusion import Fusion
+from inductor_ext.plan.matmuls.epilogue import Epilogue
+from inductor_ext.plan.matmuls.operands import prologue_of
+from inductor_ext.region.candidate import Candidate
+from inductor_ext.region.index import ONE, Index, Space, ceiling, contiguous_strides, known_divisor, symbol
+from inductor_ext.transforms.rewrites import canonical
+from schedules.matmul import Matmul
+from schedules.planning import Unfused
+
+_MOST_ACCUMULATORS = 4
+
+
+class MatmulSite:
+    """The place of one matmul, or of several that are combined. Nothing here changes the graph."""
+
+    def __init__(self, anchors: Sequence[Node], fusion: Fusion, plain: bool = False) -> None:
+        """The anchors are in graph order. A `plain` site's epilogue is only elementwise."""
+        self.anchors, self.anchor, self._fusion, self._sizes = anchors, anchors[-1], fusion, Sizes()
+        if len({(operand_dtype(anchor), self._sizes.shape(anchor)) for anchor in anchors}) > 1:
+            raise Unsupported("the products differ in shape or dtype")
+        self.operands = [operand for anchor in anchors for operand in operands_of(anchor)]
+        *batch, m, n = self._sizes.shape(self.anchor)
+        self._depths: dict[Expr, Symbol] = {}
+        for a in self.operands[::2]:
+            self._depths.setdefault(self._sizes.shape(a)[-1], symbol(f"k{len(self._depths) or ''}"))
+        depths = {axis: extent for extent, axis in self._depths.items()}
+        self._space = Space({BATCH: batch[0] if batch else ONE, M: m, N: n} | depths)
+        if 0 in self._space.extents.values():
+            raise Unsupported("the product is empty, or has nothing to sum")
+        self.epilogue = Epilogue(anchors, self._index(M, N), self._space, self._sizes, fusion, plain)
+        self.members = self.epilogue.members
+        self.outputs = stored_for_others(self.members)
+        if not self.outputs or not self.members.keys() >= set(anchors):
+            raise Unsupported(
+                "nothing reads the product" if len(anchors) == 1 else "one product needs another"
+            )
+
+    def _index(self, *axes: object) -> Index:
+        point = dict(zip(self._space.extents, self._space.index, strict=True))
+        return tuple(point[axis] for axis in (BATCH, *axes)[-fake(self.anchor).ndim :])
+
+    def _operand(self, node: Node) -> Operand:
+        return Operand(node, *self._fusion.views_behind(self.anchor, node))
+
+    def free_strides(self) -> dict[Node, Index]:
+        """Aligned strides for operands that are computed only for this matmul, which saves their copy."""
+        strides: dict[Node, Index] = {}
+        a, b, *others = map(self._operand, self.operands)
+        for operand, axes in ((a, (M, K)), (b, (K, N))) if not others else ():
+            base = operand.base
+            if not is_pointwise(base) or any(len(node.users) > 1 for node in (base, *operand.views)):
+                continue
+            tensor = self._sizes.tensor(base)
+            vector = tensor.dtype.vector
+            dense = len(tensor.shape) > 1 and tensor.strides == contiguous_strides(tensor.shape)
+            if a.base is b.base or not dense or tensor.shape[-1] != self._space.extents[K]:
+                continue
+            if known_divisor(tensor.shape[-1]) % vector == 0 or self._sizes.hint(tensor.shape[-1]) < vector:
+                continue
+            row = vector * ceiling(tensor.shape[-1], vector)
+            padded = {base: contiguous_strides((*tensor.shape[:-1], row))}
+            trial = Translator(self._space, M, self._sizes, (), strides=padded)
+            load = trial.scalars.values[trial.load(operand.node, self._index(*axes), (), operand.views)]
+            if self._space.vector_width(load.address, (), K, vector) == vector:  # type: ignore[union-attr]
+                strides |= padded
+        return strides
+
+    def prologues(self, beside: Collection[Node] = ()) -> list[set[Node]]:
+        """For A and for B, the nodes that the kernel could absorb. Matmuls `beside` may share them."""
+        found: list[set[Node]] = [set(), set()]
+        for position, operand in enumerate(map(self._operand, self.operands)):
+            readers = {*self.anchors, *beside, *operand.views}
+            if all(readers.issuperset(view.users) for view in operand.views):
+                nodes = prologue_of(self.anchor, operand.base, readers, self._fusion)
+                found[position % 2].update(nodes, operand.views if nodes else ())
+        return found
+
+    def candidate(
+        self, operands: list[Node], strides: dict[Node, Index], prologue: Collection[Node]
+    ) -> Candidate:
+        """The region, reading these operands. They may be larger than the anchors', padded with zeros."""
+        described = [self._operand(operand) for operand in operands]
+        products = {
+            anchor: Product(a, b, self._depths[self._sizes.shape(operands_of(anchor)[0])[-1]])
+            for anchor, a, b in zip(self.anchors, described[::2], described[1::2], strict=True)
+        }
+        bases = [self._operand(operand).base for operand in self.operands]
+        absorbed = self._fusion.producers(self.anchor, self.members, self.epilogue.before, bases)
+        translator = ProductTranslator(
+            self._narrowed_space(),
+            self._sizes,
+            self.epilogue,
+            products,
+            absorbed | set(prologue),
+            self._fusion.rounds_every_op,
+            strides,
+        )
+        for node in self.outputs:
+            translator.output(node)
+        candidate = translator.candidate("matmul")
+        candidate = candidate.with_region(canonical(candidate.region))
+        if not 0 < len(candidate.region.dots) <= _MOST_ACCUMULATORS:
+            raise Unsupported(f"it needs {len(candidate.region.dots)} accumulators")
+        return candidate
+
+    def _narrowed_space(self) -> Space:
+        """Only the leading columns, if every output lies there, as after a split into gate and up."""
+        limits = [{each.extent for each in self.members[x][1] if each.index == N} for x in self.outputs]
+        common = set.intersection(*limits)
+        if not common or self.epilogue.groups.keys() & self.members:
+            return self._space
+        return Space(self._space.extents | {N: min(common, key=self._sizes.hint)})
+
+    def unfused(self, problem: Matmul, inputs: Collection[Node], prologue: Collection[Node]) -> Unfused:
+        """What the work around the products would cost in Inductor's hands, less what we add to its work."""
+        boundary = Boundary(self.members, inputs, self.outputs, self._fusion.computable)
+        computed = {self._operand(operand).base for operand in self.operands}.intersection(prologue)
+        return boundary.saved(self.anchors, computed, problem) - boundary.added()

@@ -1,0 +1,53 @@
+"""The predicted time of a region of ours, under the strategy that would run it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from inductor_ext.ir import ring
+from inductor_ext.region.candidate import Candidate
+from inductor_ext.region.region import Region
+from inductor_ext.strategies import RING, Strategy, strategies_for
+from inductor_ext.transforms.specialise import specialise
+from schedules.planning import Plan, plan_ours
+from schedules.target import Target
+from schedules.units import VECTOR_BYTES
+
+MANY_ROWS, MOST_LOSS_AT_MANY_ROWS = 4096, 1.1
+"""A graph with a dynamic number of rows is planned for those it was traced with, and checked at this many."""
+
+
+def as_traced(candidate: Candidate) -> tuple[Region, tuple[int, ...]]:
+    """The variant of a region that the traced call would run, and its sizes."""
+    variant = specialise(candidate.region, candidate.hints)
+    return variant.region, variant.arguments(candidate.hints)
+
+
+def has_static_rows(candidate: Candidate) -> bool:
+    return bool(candidate.region.extents[candidate.region.rows].is_Integer)
+
+
+@dataclass(frozen=True)
+class Pricing:
+    target: Target
+    gluon: bool
+    slowdowns: Mapping[Region, float]
+
+    def strategy(self, candidate: Candidate) -> Strategy:
+        return strategies_for(*as_traced(candidate), self.target, self.gluon)[0]
+
+    def problem(self, candidate: Candidate) -> Any:
+        return self.strategy(candidate).describe(*as_traced(candidate), False)
+
+    def plan(
+        self, candidate: Candidate, may_copy: bool = False, may_split: bool = False, rows: int | None = None
+    ) -> Plan:
+        """For the traced number of rows, or for another."""
+        strategy, problem, target = self.strategy(candidate), self.problem(candidate), self.target
+        if strategy.kind == "reduction":
+            problem = replace(problem, rows=rows or problem.rows)
+            return Plan(strategy.estimate(problem, strategy.candidates(problem, target)[0], target).us)
+        may_align = self.gluon and may_copy and min(problem.load_bytes) < VECTOR_BYTES
+        on_ring = strategy is RING or (may_align and not ring.refusal(candidate.region, once_copied=True))
+        plan = plan_ours(replace(problem, m=rows or problem.m), target, may_copy, may_split, on_ring)
+        return replace(plan, predicted_us=plan.predicted_us * self.slowdowns.get(candidate.region, 1))

@@ -1,0 +1,1 @@
+"""Grow regions around reductions, and take those that lose nothing."""

@@ -1,0 +1,138 @@
+"""Take reductions from Inductor, each in one launch or in two."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.nodes import fake, op_name
+from inductor_ext.fx.placement import COLUMN, ROW
+from inductor_ext.fx.reductions import is_reduction, operand_of, reduced_dims
+from inductor_ext.plan.reductions.site import ReductionSite
+from inductor_ext.plan.workspace import Decision, Leave, Workspace
+from inductor_ext.region.candidate import Candidate, hint
+from inductor_ext.transforms.online import in_fewest_passes
+from inductor_ext.transforms.rows import rows_of
+from inductor_ext.transforms.splitting import Pieces, in_two_stages, split
+from schedules import reduction
+from schedules.cost import streaming_us
+from schedules.reduction import Reduction
+from schedules.target import Target
+
+_UNROLLED_COLUMNS = 8
+"""Inductor unrolls shorter reductions into pointwise code, which fuses with anything."""
+_MOST_COLUMN_SUMS = 3
+
+
+def take_reductions(workspace: Workspace) -> None:
+    """Those along memory go first, since they can take the ones across it with them.
+
+    A second round takes the sums that add up the partial column sums of the first.
+    """
+    convolves = any("convolution" in op_name(node) for node in workspace.graph.nodes)
+    for _ in range(2):
+        reductions = sorted(filter(is_reduction, workspace.graph.nodes), key=_runs_across_memory)
+        workspace.decide_each(reductions, functools.partial(_decide, convolves=convolves))
+
+
+def _runs_across_memory(node: Node) -> bool:
+    operand = fake(operand_of(node))
+    return not any(hint(operand.stride(dim)) == 1 < hint(operand.shape[dim]) for dim in reduced_dims(node))
+
+
+def _decide(workspace: Workspace, anchor: Node, convolves: bool) -> Decision:
+    pricing, site = workspace.pricing(anchor), ReductionSite(anchor, workspace.fusion)
+    candidate, target = site.candidate(), pricing.target
+    if not candidate.region.stores:
+        raise Unsupported("nothing reads its result")
+    if workspace.options.batch_invariant:
+        return Take(site, candidate)
+    if _depth(candidate) > 1 and _needs_more_blocks(pricing.problem(candidate), target):
+        site = ReductionSite(anchor, workspace.fusion, chains=False)
+        candidate = site.candidate()
+    problem, extents = pricing.problem(candidate), candidate.region.extents
+    if workspace.only_if_faster and (reason := _loss(site, candidate, problem, convolves)):
+        # Taking a reduction from beside a declined one would split Inductor's kernel in two.
+        return Leave(site.reductions, reason)
+
+    if extents[COLUMN].is_Integer and extents[ROW] != 1 and not problem.across_rows:
+        counts = range(1, _MOST_COLUMN_SUMS + 1)
+        site.take_column_sums(
+            most=sum(reduction.fits_on_chip(replace(problem, column_sums=n)) for n in counts)
+        )
+    if site.column_sums:
+        problem = pricing.problem(candidate := site.candidate())
+        granule = reduction.deduce(problem, target).rows_per_block
+        pieces = Pieces.covering(
+            candidate.region.extents[ROW], reduction.row_splits(problem, target), granule
+        )
+        return Take(site, replace(candidate, region=split(candidate.region, ROW, pieces)))
+    if _depth(candidate) != 1 or (splits := reduction.column_splits(problem, target)) == 1:
+        return Take(site, candidate)
+    pieces = Pieces.covering(
+        extents[COLUMN], splits, reduction.piece_granule(problem), not problem.across_rows
+    )
+    return TakeInTwoStages(site, candidate, pieces)
+
+
+def _depth(candidate: Candidate) -> int:
+    return rows_of(in_fewest_passes(candidate.region)).depth
+
+
+def _needs_more_blocks(problem: Reduction, target: Target) -> bool:
+    """Only reductions of one level can be split over blocks. Several levels then take two launches each."""
+    launches_us = 2 * problem.passes * streaming_us(0, target)
+    return (
+        reduction.column_splits(problem, target) > 1
+        and reduction.predict_us(problem, None, target) > launches_us
+    )
+
+
+def _loss(site: ReductionSite, candidate: Candidate, problem: Reduction, convolves: bool) -> str | None:
+    """Why Inductor would do better, if it would."""
+    if problem.columns < _UNROLLED_COLUMNS:
+        return f"Inductor unrolls a reduction of {problem.columns} into its neighbours"
+    if neighbour := site.boundary(candidate).lost_fusion():
+        return f"Inductor would fuse it with {neighbour.target}, which is not supported"
+    if convolves and any(len(tensor.shape) == 4 for tensor in candidate.region.tensors):
+        return "Inductor chooses the layout of 4-D tensors in a graph with convolutions"
+    return None
+
+
+@dataclass(frozen=True)
+class Take:
+    site: ReductionSite
+    candidate: Candidate
+
+    def apply(self, workspace: Workspace) -> None:
+        """dx = f(row sums of g); dw = sum(g, 0)  ->  dx, partials = launch(g); dw = sum(partials, 0)"""
+        site, outputs = self.site, self.site.outputs
+        results = workspace.launch([site.anchor, *site.reductions, *site.column_sums], self.candidate)
+        for position, node in enumerate(outputs):
+            if node in site.column_sums:
+                total = workspace.call(node, torch.ops.aten.sum.dim_IntList, results[position], [0])
+                convert = torch.ops.prims.convert_element_type.default
+                results[position] = workspace.call(node, convert, total, fake(node).dtype)
+        workspace.surgeon.replace(outputs, results)
+
+
+@dataclass(frozen=True)
+class TakeInTwoStages:
+    site: ReductionSite
+    candidate: Candidate
+    pieces: Pieces
+
+    def apply(self, workspace: Workspace) -> None:
+        candidate, outputs, origins = (
+            self.candidate,
+            self.site.outputs,
+            [self.site.anchor, *self.site.reductions],
+        )
+        stages = in_two_stages(in_fewest_passes(candidate.region), COLUMN, self.pieces)
+        first = workspace.launch(origins, candidate.with_region(stages.first))
+        early, partials = first[: len(stages.early)], first[len(stages.early) :]
+        late = workspace.launch(origins, candidate.with_region(stages.second, *partials))
+        order = sorted(range(len(outputs)), key=lambda position: position not in stages.early)
+        workspace.surgeon.replace([outputs[position] for position in order], early + late)

@@ -1,0 +1,193 @@
+"""One attempt at planning a graph: the scratch copy that the passes edit, and what they have decided."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.matmuls import MATMUL_OPS
+from inductor_ext.fx.nodes import fake, is_tensor, op_name, source_line
+from inductor_ext.fx.reductions import is_reduction
+from inductor_ext.options import Options
+from inductor_ext.plan.fusion import Fusion
+from inductor_ext.plan.pricing import Pricing
+from inductor_ext.plan.scratch import Scratch
+from inductor_ext.plan.surgery import Surgeon
+from inductor_ext.region.candidate import Candidate
+from inductor_ext.region.op import Spec
+from inductor_ext.region.region import Region
+from inductor_ext.transforms.invariance import for_any_row_count
+from schedules.matmul import NothingFits
+from schedules.planning import Unfused
+from schedules.target import Target
+
+INDUCTORS_US = "inductor_ext_inductors_us"
+"""The key, in a launch's `meta`, of the predicted time of what it replaces."""
+
+TargetOf = Callable[[torch.device], Target]
+"""The target to plan for on a device. Raises `Unsupported` where there is none."""
+
+
+class Referee(Protocol):
+    """Times plans on the device, for `max-autotune`."""
+
+    def ours_us(self, spec: Spec) -> float: ...
+
+    def inductors_us(self, anchors: Sequence[Node], unfused: Unfused) -> float: ...
+
+
+@dataclass
+class Lessons:
+    """What building the kernels of earlier attempts has shown."""
+
+    failed: dict[Region, str] = field(default_factory=dict)
+    """The regions that did not build, and why."""
+    slowdowns: dict[Region, float] = field(default_factory=dict)
+    """For those whose planned schedule did not fit: the built one's predicted time, over the planned."""
+    skipped: set[Node] = field(default_factory=set)
+    """The original graph's matmuls and reductions whose kernels the option `skip` names."""
+
+
+class Decision(Protocol):
+    """What is to become of a matmul or a reduction. Making one changes nothing."""
+
+    def apply(self, workspace: "Workspace") -> None: ...
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A matmul or a reduction that was left to Inductor."""
+
+    op: str
+    reason: str
+    source_line: str
+    ours_us: float | None = None
+    inductors_us: float | None = None
+    """Both times, where they decided. The reason says whether they were predicted or measured."""
+
+
+@dataclass(frozen=True)
+class Leave:
+    """The decision to leave some nodes to Inductor."""
+
+    nodes: Sequence[Node]
+    reason: str
+    times_us: tuple[float, ...] = ()
+
+    def apply(self, workspace: "Workspace") -> None:
+        for node in self.nodes:
+            workspace.declined[node] = Declined(
+                str(node.target), self.reason, source_line(node), *self.times_us
+            )
+
+
+@dataclass(frozen=True)
+class Launch:
+    candidate: Candidate[Node]
+    spec: Spec
+    origins: frozenset[Node]
+    """The original graph's matmuls and reductions that it stands for."""
+    priced_as: Region
+    """The region whose price decided for it, before its operands were padded or its K was split."""
+
+
+class Workspace:
+    def __init__(
+        self,
+        graph: Graph,
+        target_of: TargetOf,
+        options: Options,
+        rounds_every_op: bool,
+        lessons: Lessons,
+        referee: Referee | None,
+    ) -> None:
+        self.scratch, self._target_of, self._lessons = Scratch(graph), target_of, lessons
+        self.graph, self.options, self.referee = self.scratch.graph, options, referee
+        self.only_if_faster = not options.claims_all
+        self._skipped = [copy for copy, node in self.scratch.originals.items() if node in lessons.skipped]
+        self.fusion = Fusion(self.graph, rounds_every_op, self._skipped, self.only_if_faster)
+        self.surgeon = Surgeon(self.graph, self._is_pure)
+        self.declined: dict[Node, Declined] = {}
+        self.copies: dict[object, tuple[Node, Node]] = {}
+        """For each padded copy's region and input: the matmul that last asked for it, and its result."""
+        self._launches: dict[Node, Launch] = {}
+        self._origins = {copy: frozenset([node]) for copy, node in self.scratch.originals.items()}
+        self._fresh: list[Node] = []
+        Leave(self._skipped, "the option skip names its kernel").apply(self)
+
+    def _is_pure(self, node: Node) -> bool:
+        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        is_known = op_name(source) in (*MATMUL_OPS, "index_put", "constant_pad_nd") or is_reduction(source)
+        return is_known or self.fusion.computable(node)
+
+    def pricing(self, node: Node) -> Pricing:
+        """For the device that a node runs on."""
+        target = self._target_of(fake(next(filter(is_tensor, node.all_input_nodes))).device)
+        return Pricing(target, self.options.gluon, self._lessons.slowdowns)
+
+    def decide_each(self, nodes: Iterable[Node], decide: Callable[["Workspace", Node], Decision]) -> None:
+        """Each decision sees the graph as the earlier ones have left it."""
+        for node in nodes:
+            if not (node._erased or node in self.declined):
+                try:
+                    decide(self, node).apply(self)
+                except (Unsupported, NothingFits) as reason:
+                    Leave([node], str(reason)).apply(self)
+                self.surgeon.erase_unused(self._fresh)  # The first launches of a decision that then failed.
+                self._fresh = []
+
+    def spec(self, anchor: Node, candidate: Candidate[Node], strategy: str | None = None) -> Spec:
+        """Under the strategy that was priced. If none is named, under the preferred one."""
+        if candidate.region in self._lessons.failed:
+            raise Unsupported(self._lessons.failed[candidate.region])
+        if not candidate.inputs:
+            raise Unsupported("it reads no tensor")
+        pricing = self.pricing(anchor)
+        strategy = strategy or pricing.strategy(candidate).name
+        return Spec(candidate.region, pricing.target.chip, candidate.hints, self.options, strategy)
+
+    def launch(
+        self,
+        origins: Sequence[Node],
+        candidate: Candidate[Node],
+        strategy: str | None = None,
+        inductors_us: float | None = None,
+        priced_as: Region | None = None,
+    ) -> list[Node]:
+        """Put a launch where the first of the nodes that it stands for is, and return its outputs."""
+        anchor = origins[0]
+        if self.options.batch_invariant:
+            candidate = for_any_row_count(candidate)
+        spec = self.spec(anchor, candidate, strategy)
+        outputs = self.surgeon.launch(anchor, candidate, spec)
+        [node] = outputs[0].all_input_nodes
+        node.meta[INDUCTORS_US] = inductors_us
+        self.fusion.adopt(node, anchor)
+        self._origins[node] = frozenset().union(*(self._origins[each] for each in origins))
+        self._launches[node] = Launch(candidate, spec, self._origins[node], priced_as or candidate.region)
+        self._fresh += outputs
+        return outputs
+
+    def call(self, like: Node, target: torch._ops.OpOverload, source: Node, *args: object) -> Node:
+        """A new node that does part of another's work, and that later decisions may take."""
+        node = self.surgeon.call(source, target, source, *args, like=like)
+        self.fusion.adopt(node, like)
+        self._origins[node] = self._origins[like]
+        return node
+
+    @property
+    def launches(self) -> dict[Node, Launch]:
+        return {node: self._launches[node] for node in self.graph.nodes if node in self._launches}
+
+    def kind_of(self, node: Node) -> str | None:
+        """If it is one of our launches."""
+        return self._launches[node].spec.region.kind if node in self._launches else None
+
+    def candidate_of(self, launch: Node) -> Candidate[Node]:
+        """With its inputs as they are now."""
+        candidate = self._launches[launch].candidate
+        return replace(candidate, inputs=tuple(launch.args[1][: len(candidate.inputs)]))  # type: ignore[index,arg-type]

@@ -1,0 +1,1 @@
+"""What a kernel computes, as data. Nothing here knows of FX."""

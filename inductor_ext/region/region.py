@@ -1,0 +1,172 @@
+"""A region: everything that one kernel computes, as frozen data.
+
+Its values form a scalar program over an iteration space. An axis means nothing by its name: what it is
+follows from the accumulations that run along it and the stores that span it.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from sympy import Expr, Symbol
+
+from inductor_ext.region.dtypes import DType
+from inductor_ext.region.index import Index, Space, size_symbol, symbol
+from inductor_ext.region.values import (
+    Dot,
+    Load,
+    Store,
+    Subscript,
+    Value,
+    is_accumulation,
+    map_expressions,
+    symbols_in,
+)
+
+Kind = Literal["matmul", "reduction", "copy"]
+
+
+@dataclass(frozen=True)
+class Axis:
+    symbol: Symbol
+    extent: Expr
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: DType
+    shape: Index
+    strides: Index
+    aligned: bool = True
+    """Its first element lies on a 16-byte boundary."""
+    in_place: bool = False
+    """An output that exists already, of which only some elements are written."""
+
+
+@dataclass(frozen=True)
+class Region:
+    kind: Kind
+    axes: tuple[Axis, ...]
+    rows: Symbol
+    """The axis that runs down every tile."""
+    sizes: int
+    """How many sizes (`s0`, `s1`, ...) arrive at launch."""
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    values: tuple[Value, ...]
+    stores: tuple[Store, ...]
+    exact: bool = False
+    """No multiplication may be contracted with an addition."""
+    invariant: bool = False
+    """The order of a row's arithmetic, and the kernel's text, must not depend on the number of rows."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Regions are the keys of many caches."""
+        return hash((self.axes, self.values, self.stores))
+
+    @functools.cached_property
+    def extents(self) -> dict[Symbol, Expr]:
+        return {axis.symbol: axis.extent for axis in self.axes}
+
+    @functools.cached_property
+    def space(self) -> Space:
+        subscripts = {value.name: value.extent for value in self.values if isinstance(value, Subscript)}
+        return Space(self.extents | subscripts)
+
+    @functools.cached_property
+    def spans(self) -> list[frozenset[Symbol]]:
+        """For each value, the axes that it varies along."""
+        spans: list[frozenset[Symbol]] = []
+        for value in self.values:
+            axes = frozenset(symbols_in(value) & self.extents.keys()).union(*(spans[x] for x in value.args))
+            spans.append(axes - {value.axis} if is_accumulation(value) else axes)  # type: ignore[union-attr]
+        return spans
+
+    @functools.cached_property
+    def outer(self) -> list[Symbol]:
+        """The axes that no tile has, such as a batch. A block works at one index of each."""
+        named = symbols_in(self.stores).union(*(self.spans[root] for root in roots_of(self.stores)))
+        tiled = {self.rows, *(axis for store in self.stores for axis in store.axes)}
+        return [axis for axis in self.extents if axis in named - tiled]
+
+    @functools.cached_property
+    def dots(self) -> dict[int, Dot]:
+        return {position: value for position, value in enumerate(self.values) if isinstance(value, Dot)}
+
+    @property
+    def size_symbols(self) -> tuple[Symbol, ...]:
+        return tuple(size_symbol(position) for position in range(self.sizes))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def accesses(self) -> tuple[Load | Store, ...]:
+        return (*(value for value in self.values if isinstance(value, Load)), *self.stores)
+
+    def bind(self, sizes: Sequence[Any]) -> dict[Symbol, Any]:
+        return dict(zip(self.size_symbols, sizes, strict=True))
+
+    def tensor_of(self, access: Load | Store) -> Tensor:
+        return self.inputs[access.input] if isinstance(access, Load) else self.outputs[access.output]
+
+    def fresh_axis(self, name: str) -> Symbol:
+        names = (symbol(f"{name}{number or ''}") for number in itertools.count())
+        return next(each for each in names if each not in self.extents)
+
+    def needed_for(
+        self, roots: Iterable[int], through_accumulations: bool = True, given: Collection[int] = ()
+    ) -> list[int]:
+        """The values that some others depend on, themselves included, in order. The `given` need none."""
+        needed: set[int] = set()
+        pending = list(roots)
+        while pending:
+            if (position := pending.pop()) not in needed:
+                needed.add(position)
+                value = self.values[position]
+                if position not in given and (through_accumulations or not is_accumulation(value)):
+                    pending += value.args
+        return sorted(needed)
+
+
+def roots_of(stores: Iterable[Store]) -> list[int]:
+    return [arg for store in stores for arg in store.args]
+
+
+def without_dead_values(region: Region) -> Region:
+    kept = region.needed_for(roots_of(region.stores))
+    if len(kept) == len(region.values):
+        return region
+    moved = {old: new for new, old in enumerate(kept)}
+    values = tuple(region.values[old].renumbered(moved) for old in kept)
+    return replace(region, values=values, stores=tuple(store.renumbered(moved) for store in region.stores))
+
+
+def compact(region: Region) -> tuple[Region, list[int], list[int]]:
+    """Drop unused values, inputs and sizes, and number the rest in order of use.
+
+    Also returns the old positions of the inputs and of the sizes that remain.
+    """
+    region = without_dead_values(region)
+    inputs: dict[int, int] = {}
+    values = tuple(
+        replace(value, input=inputs.setdefault(value.input, len(inputs)))
+        if isinstance(value, Load)
+        else value
+        for value in region.values
+    )
+    region = replace(region, inputs=tuple(region.inputs[old] for old in inputs), values=values)
+    if not region.sizes:
+        return region, list(inputs), []
+    used = symbols_in(region)
+    sizes = [old for old in range(region.sizes) if size_symbol(old) in used]
+    renamed = {size_symbol(old): size_symbol(new) for new, old in enumerate(sizes)}
+    region = map_expressions(region, lambda expr: expr.xreplace(renamed))
+    return replace(region, sizes=len(sizes)), list(inputs), sizes

@@ -1,1 +1,0 @@
-"""From an FX graph to regions: what each kernel computes, as data."""

@@ -1,0 +1,116 @@
+"""Rewrite statistics that wait for each other so that one pass over a row computes them all."""
+
+import functools
+import math
+from dataclasses import replace
+
+from sympy import Symbol
+
+from inductor_ext.region.region import Region
+from inductor_ext.region.scalars import Scalars
+from inductor_ext.region.values import Apply, Cast, Constant, Position, Reduce, Value
+from inductor_ext.transforms.rewrites import is_same_along, number_of, operands_of, rewrite, sources_of
+
+
+def _statistic(like: Reduce, combiner: str, element: int, field: int = 0) -> Reduce:
+    """Another statistic over the same axis and mask."""
+    return replace(like, combiner=combiner, elements=(element,), field=field)
+
+
+def _is_scaled_sum(scalars: Scalars, position: int, total: Reduce) -> bool:
+    """Whether a value is a sum times something positive, and so has the same infinities."""
+    while (value := scalars.values[position]) != total:
+        scaled = operands_of(scalars, position, "mul", "div", "rounded_divide")
+        is_conversion = isinstance(value, Cast) and value.dtype.is_float
+        if not (is_conversion or (scaled and _is_positive(scalars, scaled[1], total.axis))):
+            return False
+        position = value.args[0]
+    return True
+
+
+def _is_positive(scalars: Scalars, position: int, axis: Symbol) -> bool:
+    """A positive constant, or a count of elements."""
+    if (number := number_of(scalars, position)) is not None:
+        return 0 < number < math.inf
+    sources = sources_of(scalars, position, axis)
+    is_count = any(isinstance(each, Position) for each in sources) and is_same_along(scalars, position, axis)
+    return is_count and all(isinstance(each, Position | Constant | Cast | Apply) for each in sources)
+
+
+def _is_safe_shift(scalars: Scalars, shift: int, peak: Reduce) -> bool:
+    """Whether a value follows from a maximum, and is minus infinity only where that is.
+
+    Otherwise `x - shift` may be NaN for some x and not for the greatest, which no online state can tell.
+    """
+    if peak not in sources_of(scalars, shift, peak.axis) or not is_same_along(scalars, shift, peak.axis):
+        return False
+    safe: set[int] = set()
+    for position, value in enumerate(scalars.values[: shift + 1]):
+        match value:
+            case Constant():
+                holds = math.isfinite(number_of(scalars, position) or 0)
+            case Cast(dtype, (source,)):
+                holds = dtype.is_float and source in safe
+            case Apply(_, "maximum", args):
+                holds = not safe.isdisjoint(args)
+            case Apply(_, "minimum" | "where", args):
+                holds = safe.issuperset(args[-2:])
+            case Apply(_, "add" | "sub", (left, right)):
+                holds = safe.issuperset((left, right)) and number_of(scalars, right) is not None
+            case _:
+                holds = value == peak
+        if holds:
+            safe.add(position)
+    return shift in safe
+
+
+def _welford(scalars: Scalars, value: Value) -> int | None:
+    """sum((x - c)²)  ->  m2 + count * (mean - c)², where c is a multiple of sum(x)"""
+    if not (isinstance(value, Reduce) and value.combiner == "sum" and value.dtype.is_float):
+        return None
+    match operands_of(scalars, value.elements[0], "mul"):
+        case (deviation, other) if deviation == other and (difference := operands_of(scalars, other, "sub")):
+            x, centre = difference
+        case _:
+            return None
+    if not _is_scaled_sum(scalars, centre, _statistic(value, "sum", x)):
+        return None
+    mean, squares, count = (scalars.add(_statistic(value, "welford", x, i)) for i in range(3))
+    gap = scalars.apply("sub", mean, centre)
+    return scalars.apply("add", squares, scalars.apply("mul", count, scalars.apply("mul", gap, gap)))
+
+
+def _online_softmax(scalars: Scalars, value: Value) -> int | None:
+    """sum(exp(x - c))  ->  total * exp(peak - c), where c follows from max(x)
+
+    An infinite peak leaves a total of zero or infinity, and its own term is then the whole sum.
+    """
+    if not (isinstance(value, Reduce) and value.combiner == "sum"):
+        return None
+    match operands_of(scalars, value.elements[0], "exp"):
+        case (exponent,) if difference := operands_of(scalars, exponent, "sub"):
+            x, shift = difference
+        case _:
+            return None
+    if not _is_safe_shift(scalars, shift, _statistic(value, "max", x)):
+        return None
+    peak, total = (scalars.add(_statistic(value, "online_softmax", x, i)) for i in range(2))
+    rescale = scalars.apply("exp", scalars.apply("sub", peak, shift))
+    return scalars.apply("mul", total, rescale)
+
+
+@functools.lru_cache(maxsize=4096)
+def in_fewest_passes(region: Region) -> Region:
+    """For a row that is streamed: compute statistics that wait for each other in one pass, online."""
+    if region.invariant:
+        return region  # An online statistic is gathered by thread, so its order follows the layout.
+    region = rewrite(region, _welford, _online_softmax)
+    known = set(region.values)
+
+    def shared(value: Value) -> Value:
+        """A maximum is the first field of the online state, where there is one."""
+        if isinstance(value, Reduce) and value.combiner == "max":
+            return online if (online := replace(value, combiner="online_softmax")) in known else value
+        return value
+
+    return rewrite(replace(region, values=tuple(map(shared, region.values))))

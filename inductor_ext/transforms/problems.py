@@ -1,0 +1,224 @@
+"""Describe a region to the planner, in plain numbers."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterable
+
+from sympy import Symbol
+
+from inductor_ext.region.index import Remainder
+from inductor_ext.region.notation import evaluate
+from inductor_ext.region.region import Region, Tensor, roots_of
+from inductor_ext.region.values import Apply, Dot, Load, Reduce, Store, group_width
+from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
+from inductor_ext.transforms.online import in_fewest_passes
+from inductor_ext.transforms.rows import rows_of
+from schedules.copy import Copy
+from schedules.invariant import NOMINAL_ROWS
+from schedules.matmul import Epilogue, Matmul, Prologue
+from schedules.reduction import Reduction
+from schedules.units import next_power_of_two
+
+
+def extents(region: Region, sizes: tuple[int, ...], rounded: bool) -> dict[Symbol, int]:
+    """If `rounded`, a dynamic extent counts as the next power of two, so that few schedules serve all.
+
+    An invariant region then counts as having the same rows, however many it has.
+    """
+    found = {}
+    for axis in region.axes:
+        extent = max(evaluate(axis.extent, region.bind(sizes)), 1)
+        found[axis.symbol] = next_power_of_two(extent) if rounded and not axis.extent.is_Integer else extent
+    nominal = dict.fromkeys(region.outer, 1) | {region.rows: NOMINAL_ROWS}
+    return found | nominal if rounded and region.invariant else found
+
+
+def _batch(region: Region, extent: dict[Symbol, int]) -> int:
+    return math.prod(extent[axis] for axis in region.outer)
+
+
+def _stride(region: Region, sizes: tuple[int, ...], access: Load | Store, axis: Symbol) -> int:
+    origin = region.bind(sizes) | dict.fromkeys(region.space.extents, 0)
+    return evaluate(access.address, origin | {axis: 1}) - evaluate(access.address, origin)
+
+
+@functools.lru_cache(maxsize=4096)
+def vector_width(
+    region: Region, access: Load | Store, axes: tuple[Symbol, ...], unmasked: Symbol | None = None
+) -> int:
+    """The most elements that one thread can move at once, along any of these axes."""
+    tensor = region.tensor_of(access)
+    most = tensor.dtype.vector if tensor.aligned else 1
+    mask = tuple(condition for condition in access.mask if condition.index != unmasked)
+    return max(region.space.vector_width(access.address, mask, axis, most) for axis in axes)
+
+
+@functools.lru_cache(maxsize=4096)
+def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Matmul:
+    """The work of a nest with products. Several accumulators, and branches, count as one wider product."""
+    extent, nest = extents(region, sizes, rounded), nest_of(region)
+    products = [_outermost_dots(branch.loops) for branch in nest]
+    dots = [dot for each in products for dot in each]
+    # For A and for B: what each product streams from memory, its other axis, and the axis that it sums along.
+    a = [_streamed(region, dot.left, dot.rows, dot.axis) for dot in dots]
+    b = [_streamed(region, dot.right, dot.columns, dot.axis) for dot in dots]
+
+    def strides(load: Load, outer: Symbol, depth: Symbol) -> tuple[int, int]:
+        """Those of a dense operand that lies the same way."""
+        is_transposed = _stride(region, sizes, load, outer) == 1 != _stride(region, sizes, load, depth)
+        return (1, max(extent[outer], 2)) if is_transposed else (max(extent[depth], 2), 1)
+
+    def load_bytes(side: list[tuple[Load, Symbol, Symbol]], peeled: bool) -> int:
+        return min(
+            load.dtype.bytes(vector_width(region, load, (outer, depth), depth if peeled else None))
+            for load, outer, depth in side
+        )
+
+    live = [sum(dot.addend is None for dot in each) for each in products]
+    accumulators = next_power_of_two(max(live))
+    m, n = extent[region.rows], accumulators * sum(extent[each[0].columns] for each in products)
+    k = max(
+        sum(extent[dot.axis] for dot in each) // count for each, count in zip(products, live, strict=True)
+    )
+    vector_bytes = load_bytes(a, peeled=True), load_bytes(b, peeled=True)
+    return Matmul(
+        m,
+        n,
+        k,
+        a[0][0].dtype.name,
+        b[0][0].dtype.name,
+        strides(*a[0]),
+        strides(*b[0])[::-1],
+        _batch(region, extent),
+        dots[0].tf32,
+        _describe_epilogue(region, extent, _batch(region, extent) * m * n),
+        vector_bytes,
+        ragged_k=vector_bytes != (load_bytes(a, peeled=False), load_bytes(b, peeled=False)),
+        multiplied=region.values[dots[0].left].dtype.name,
+        prologue=_describe_prologue(region, nest[0], extent),
+        accumulators=accumulators,
+        group_n=max(map(group_width, region.values)),
+        awaited=any(_passes_through_registers(region, dot.left) for dot in dots),
+    )
+
+
+def _outermost_dots(loops: Iterable[Loop]) -> list[Dot]:
+    return [dot for loop in loops for dot in loop.dots.values() or _outermost_dots(loop.inner)]
+
+
+def _passes_through_registers(region: Region, operand: int) -> bool:
+    """Whether an operand is computed, or feeds a statistic beside its product."""
+    summed = (value.elements[0] for value in region.values if isinstance(value, Reduce))
+    return not isinstance(region.values[operand], Load) or operand in region.needed_for(summed, False)
+
+
+def _loads(region: Region, roots: Iterable[int]) -> list[Load]:
+    values = (region.values[i] for i in region.needed_for(roots, through_accumulations=False))
+    return [value for value in values if isinstance(value, Load)]
+
+
+def _streamed(region: Region, operand: int, outer: Symbol, axis: Symbol) -> tuple[Load, Symbol, Symbol]:
+    """Among what an operand is computed from, the load that moves with the most axes, and its tile's axes.
+
+    An operand that comes from an inner product streams that one's right operand.
+    """
+    for position in region.needed_for([operand], through_accumulations=False):
+        if (inner := region.dots.get(position)) and inner.columns == axis:
+            return _streamed(region, inner.right, inner.axis, axis)
+    load = max(_loads(region, [operand]), key=lambda load: len(region.space.axes_of(load.address)))
+    return load, outer, axis
+
+
+def _describe_prologue(region: Region, branch: Branch, extent: dict[Symbol, int]) -> Prologue:
+    dot = _outermost_dots(branch.loops)[-1]
+
+    def operations(roots: Iterable[int]) -> int:
+        """Those that are done for each element, and not once for a row."""
+        needed = region.needed_for(roots, through_accumulations=False)
+        return sum(isinstance(region.values[x], Apply) and dot.axis in region.spans[x] for x in needed)
+
+    def row_bytes(loop: Loop) -> int:
+        loads = _loads(region, step_roots(region, loop.results, ()))
+        return sum(load.dtype.bytes(extent[loop.axis]) for load in loads)
+
+    running = [each.reduce.elements[0] for loop in branch.loops if loop.dots for each in loop.statistics]
+    inner = (each for loop in branch.loops if loop.dots for each in _outermost_dots(loop.inner))
+    return Prologue(
+        (operations([dot.left, *running]) + len(running), operations([dot.right])),
+        len(running),
+        tuple(row_bytes(loop) for loop in branch.loops if not any(each.dots for each in walk([loop]))),
+        sum(extent[each.axis] for each in inner),
+    )
+
+
+def _describe_epilogue(region: Region, extent: dict[Symbol, int], elements: int) -> Epilogue:
+    """A tensor that is smaller than the product, such as a table of angles, counts at its own size."""
+    tiles: list[tuple[Load | Store, tuple[Symbol, ...]]] = []
+    for axes in dict.fromkeys(store.axes for store in region.stores):
+        stores, spanned = [x for x in region.stores if x.axes == axes], {x for x in axes if extent[x] > 1}
+        loads = (x for x in _loads(region, roots_of(stores)) if spanned <= x.address.free_symbols)
+        accesses: list[Load | Store] = [*loads, *stores]
+        tiles += ((access, axes) for access in accesses)
+
+    def moved_bytes(kind: type) -> float:
+        touched: collections.Counter[tuple[int, Tensor]] = collections.Counter()
+        for access, axes in tiles:
+            if isinstance(access, kind):
+                position = access.input if isinstance(access, Load) else access.output
+                touched[position, region.tensor_of(access)] += math.prod(
+                    extent[x] for x in (*region.outer, *axes)
+                )
+        most = {x: math.inf if region.invariant else _elements(x) for _, x in touched}
+        return sum(x.dtype.bits / 8 * min(count, most[x]) for (_, x), count in touched.items())
+
+    # What only one lane in a group stores, such as a partial sum, is too little for its width to matter.
+    dense = [
+        x for x in tiles if not any(isinstance(c.index, Remainder) and c.extent == 1 for c in x[0].mask)
+    ] or tiles
+    return Epilogue(
+        read_bytes=moved_bytes(Load) / elements,
+        write_bytes=moved_bytes(Store) / elements,
+        widest_bytes=max(region.tensor_of(access).dtype.bytes() for access, _ in tiles),
+        vector_elements=min(vector_width(region, access, axes) for access, axes in dense),
+    )
+
+
+def _elements(tensor: Tensor) -> float:
+    """Unlimited if the size is dynamic, so that all sizes up to a power of two are described alike."""
+    static = all(extent.is_Integer for extent in tensor.shape)
+    return math.prod(map(int, tensor.shape)) if static else math.inf
+
+
+def describe_copy(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Copy:
+    extent, [store] = extents(region, sizes, rounded), region.stores
+    rows, columns = (extent[axis] for axis in store.axes)
+    return Copy(rows, columns, 2 * region.tensor_of(store).dtype.bytes(math.prod(extent.values())))
+
+
+@functools.lru_cache(maxsize=4096)
+def describe_reduction(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Reduction:
+    extent, rows = extents(region, sizes, rounded), rows_of(region)
+    tiles: list[Load | Store] = [*rows.streamed_loads.values(), *rows.whole_stores]
+
+    def item_bytes(access: Load | Store) -> int:
+        return region.tensor_of(access).dtype.bytes()
+
+    def contiguous_bytes(axis: Symbol) -> int:
+        return sum(item_bytes(tile) for tile in tiles if abs(_stride(region, sizes, tile, axis)) == 1)
+
+    across_rows = contiguous_bytes(region.rows) > contiguous_bytes(rows.axis)
+    contiguous = region.rows if across_rows else rows.axis
+    return Reduction(
+        rows=extent[region.rows],
+        columns=extent[rows.axis],
+        read_bytes=sum(map(item_bytes, rows.streamed_loads.values())),
+        write_bytes=sum(map(item_bytes, rows.whole_stores)),
+        item_bytes=min(map(item_bytes, tiles), default=4),
+        vector=max((vector_width(region, tile, (contiguous,)) for tile in tiles), default=1),
+        across_rows=across_rows,
+        held=rows.held(),
+        passes=len(rows_of(in_fewest_passes(region)).passes),
+        column_sums=rows.column_sums,
+        splits=_batch(region, extent),
+    )

@@ -1,0 +1,145 @@
+"""Rewrite a region's values by rules, and the rules that every region gets."""
+
+import collections
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeGuard
+
+from sympy import Symbol
+
+from inductor_ext.region.dtypes import BOOL, HALVES
+from inductor_ext.region.ops import OPS
+from inductor_ext.region.region import Region, roots_of, without_dead_values
+from inductor_ext.region.scalars import Scalars
+from inductor_ext.region.values import Apply, Cast, Constant, Dot, Reduce, Value, symbols_in
+
+Rule = Callable[[Scalars, Value], int | None]
+"""Given a value whose arguments are already rewritten: the position of what replaces it, if anything."""
+
+
+def rewrite(region: Region, *rules: Rule) -> Region:
+    """Values that fall out of use are dropped. Inputs keep their positions."""
+    scalars = Scalars()
+
+    def first_that_applies(position: int, value: Value) -> int | None:
+        return next((found for rule in rules if (found := rule(scalars, value)) is not None), None)
+
+    moved = scalars.include(region.values, first_that_applies)
+    stores = tuple(store.renumbered(moved) for store in region.stores)
+    return without_dead_values(replace(region, values=tuple(scalars.values), stores=stores))
+
+
+def operands_of(scalars: Scalars, position: int, *ops: str) -> tuple[int, ...]:
+    """The arguments of a value if it is one of these ops, and none otherwise."""
+    value = scalars.values[position]
+    return value.args if isinstance(value, Apply) and value.op in ops else ()
+
+
+def number_of(scalars: Scalars, position: int) -> float | None:
+    value = scalars.values[position]
+    return float(value.literal) if isinstance(value, Constant) and value.dtype != BOOL else None
+
+
+def sources_of(scalars: Scalars, position: int, axis: Symbol) -> list[Value]:
+    """A value and what it is computed from, down to the statistics along an axis."""
+    sources, pending, seen = [], [position], {position}
+    while pending:
+        sources.append(value := scalars.values[pending.pop()])
+        if not is_statistic_along(value, axis):
+            pending += set(value.args) - seen
+            seen.update(value.args)
+    return sources
+
+
+def is_statistic_along(value: Value, axis: Symbol) -> TypeGuard[Reduce]:
+    return isinstance(value, Reduce) and value.axis == axis
+
+
+def is_same_along(scalars: Scalars, position: int, axis: Symbol) -> bool:
+    sources = sources_of(scalars, position, axis)
+    return all(is_statistic_along(each, axis) or axis not in symbols_in(each) for each in sources)
+
+
+def _unscaled_softmax(scalars: Scalars, value: Value) -> int | None:
+    """(y - max(y)) * (sign * c), where y = x * sign  ->  x * c - max(x * c)
+
+    Inductor turns the second into the first, for fear that `x * c - max` is contracted. Regions with a
+    maximum are compiled without contraction, so they can keep what the user wrote, which streams.
+    """
+    if not (isinstance(value, Apply) and value.op in ("mul", "div")):
+        return None
+    match operands_of(scalars, value.args[0], "sub"):
+        case (y, top) if (signed := operands_of(scalars, y, "mul")) and isinstance(
+            peak := scalars.values[top], Reduce
+        ):
+            x, sign = signed
+        case _:
+            return None
+    if (peak.combiner, peak.elements) != ("max", (y,)):
+        return None
+    if (scale := _scale(scalars, sign, value.args[1])) is None or not is_same_along(
+        scalars, scale, peak.axis
+    ):
+        return None
+    scaled = scalars.apply(value.op, x, scale)
+    return scalars.apply("sub", scaled, scalars.add(replace(peak, elements=(scaled,))))
+
+
+def _scale(scalars: Scalars, sign: int, magnitude: int) -> int | None:
+    """A factor c, given its sign and `sign * c`."""
+    unit, size = number_of(scalars, sign), number_of(scalars, magnitude)
+    if unit in (1, -1) and size is not None and size > 0:
+        return scalars.constant(unit * size, scalars.dtype(magnitude))
+    match operands_of(scalars, sign, "where"), operands_of(scalars, magnitude, "mul"):
+        case (test, plus, minus), (first, scale) if first == sign:
+            negated = operands_of(scalars, minus, "neg") == (plus,) or number_of(scalars, minus) == -1
+            tests_scale = operands_of(scalars, test, "ge") == (
+                scale,
+                scalars.constant(0, scalars.dtype(scale)),
+            )
+            return scale if tests_scale and negated and number_of(scalars, plus) == 1 else None
+    return None
+
+
+def _same_on_both_sides(scalars: Scalars, value: Value) -> int | None:
+    """where(c, x, x)  ->  x"""
+    is_idle = isinstance(value, Apply) and value.op == "where" and value.args[1] == value.args[2]
+    return value.args[1] if is_idle else None
+
+
+def _chained(region: Region) -> Region:
+    """a @ b + c @ d  ->  one accumulator that goes through both loops"""
+    uses = collections.Counter(arg for value in region.values for arg in value.args)
+    uses.update(store.value for store in region.stores)
+    values = list(region.values)
+    for position, value in enumerate(values):
+        if isinstance(value, Apply) and value.op == "add" and all(uses[arg] == 1 for arg in value.args):
+            for first, second in (value.args, value.args[::-1]):
+                dot = values[second]
+                if isinstance(values[first], Dot) and isinstance(dot, Dot) and dot.addend is None:
+                    values[position] = replace(dot, addend=first)
+                    break
+    return replace(region, values=tuple(values))
+
+
+def canonical(region: Region) -> Region:
+    region = rewrite(_chained(region), _unscaled_softmax, _same_on_both_sides)
+    peaks = [i for i, v in enumerate(region.values) if isinstance(v, Reduce) and v.combiner in ("max", "min")]
+    # A product that is rounded on its way into the maximum, but not on its way into `x - max`, overflows exp.
+    feeding = (region.values[position] for position in region.needed_for(peaks))
+    return replace(
+        region, exact=region.exact or any(isinstance(v, Apply) and v.op in ("mul", "div") for v in feeding)
+    )
+
+
+def may_approximate(region: Region) -> bool:
+    """Whether each op that has a fast form is rounded to 16 bits before anything is stored."""
+    rounded = [i for i, x in enumerate(region.values) if isinstance(x, Cast) and x.dtype in HALVES]
+    seen_in_full = region.needed_for(roots_of(region.stores), given=rounded)
+    return not any(_has_a_fast_form(region.values[position]) for position in seen_in_full)
+
+
+def _has_a_fast_form(value: Value) -> bool:
+    if isinstance(value, Reduce):
+        return value.combiner == "online_softmax"
+    return isinstance(value, Apply) and OPS[value.op].approximate is not None
