@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ from inductor_ext.runtime.launch import device_launch
 from inductor_ext.runtime.resources import read_resources
 from inductor_ext.runtime.toolchain import compile_source
 from inductor_ext.simulate.launch import simulate
-from inductor_ext.strategies import Schedule
+from inductor_ext.strategies import POINTERS, TMA, Schedule, Strategy
 from schedules.copy import Copy
 from schedules.fitting import candidates
 from schedules.matmul import Matmul, MatmulSchedule
@@ -33,6 +33,15 @@ _TOLERANCE = 0.01
 
 Tensors = Sequence[torch.Tensor]
 Run = Callable[..., Any]
+
+
+class Build(NamedTuple):
+    strategy: Strategy
+    schedule: Schedule
+    dependent: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.schedule}" + ", dependent launch" * self.dependent
 
 
 @torch.no_grad()
@@ -73,18 +82,24 @@ def _launches(case: Case, rehearsal: bool, link: Link) -> list[tuple[Spec, Tenso
     return seen
 
 
-def kernels_of(spec: Spec, gpu: int, most: int = _MOST_SCHEDULES) -> tuple[Problem, dict[Schedule, Run]]:
-    """A region's problem, and how to run it under each schedule whose binary the backend would accept.
+def kernels_of(spec: Spec, gpu: int, most: int = _MOST_SCHEDULES) -> tuple[Problem, dict[Build, Run]]:
+    """A region's problem, and how to run each build of it whose binary the backend would accept.
 
+    A matmul is built on pointers and with TMA, and a short kernel with dependent launch and without.
     This is the only function that builds and launches kernels without the backend's own choice.
     """
     variant, target = pipeline.traced_variant(spec), target_for(spec.chip)
     sizes, built = variant.arguments(spec.hints), pipeline.build(spec, variant, spec.hints)
-    problem, schedules = built.strategy.describe(variant.region, sizes, False), [built.schedule]
+    problem = built.strategy.describe(variant.region, sizes, False)
+    builds = [
+        Build(built.strategy, built.schedule, dependent) for dependent in (False, built.source.dependent)
+    ]
     if isinstance(problem, Matmul):
-        schedules = list(dict.fromkeys([*schedules, *spread(problem, target)]))[:most]
-    sources = [pipeline.write(spec, variant, built.strategy, schedule)[0] for schedule in schedules]
-    resources = [read_resources(compile_source(source, spec.chip)) for source in sources]
+        builds += (Build(POINTERS, schedule) for schedule in spread(problem, target)[:most])
+        if TMA.supports(variant.region, sizes, target):
+            builds.append(Build(TMA, TMA.candidates(problem, target)[0]))
+    sources = {each: pipeline.write(spec, variant, *each)[0] for each in builds}
+    resources = {each: read_resources(compile_source(source, spec.chip)) for each, source in sources.items()}
 
     def runner(source: Any) -> Run:
         call = source.call(sizes)
@@ -94,9 +109,9 @@ def kernels_of(spec: Spec, gpu: int, most: int = _MOST_SCHEDULES) -> tuple[Probl
         return lambda *tensors: launch(tensors, [tensor.data_ptr() for tensor in tensors])
 
     return problem, {
-        schedule: runner(source)
-        for schedule, source, used in zip(schedules, sources, resources, strict=True)
-        if used.shared_bytes <= spec.chip.shared_bytes_per_block and not used.spill_bytes
+        each: runner(sources[each])
+        for each, used in resources.items()
+        if used.shared_bytes <= spec.chip.shared_bytes_per_block and not (used.spill_bytes or used.fault)
     }
 
 
@@ -109,7 +124,7 @@ def spread(problem: Matmul, target: Target) -> list[MatmulSchedule]:
     return list(dict.fromkeys([*ranked[:_BEST_SCHEDULES], *by_shape.values()]))
 
 
-def _check(spec: Spec, runs: dict[Schedule, Run], tensors: Tensors, link: Link) -> None:
+def _check(spec: Spec, runs: dict[Build, Run], tensors: Tensors, link: Link) -> None:
     """The time of a wrong kernel must not reach the fit."""
     inputs = len(spec.region.inputs)
     for schedule, run in runs.items():
@@ -143,9 +158,13 @@ def _timed(problem: Problem, runs: dict[Any, Run], tensors: Tensors, rounds: int
         return
     count = math.ceil(_TIMES_L2 * device.l2_bytes() / sum(tensor.nbytes for tensor in tensors))
     sets = [tensors, *(copy.deepcopy(list(tensors)) for _ in range(min(count, _MOST_TENSOR_SETS) - 1))]
-    timings = time_interleaved({repr(each): run for each, run in runs.items()}, sets, True, rounds)
-    for schedule in runs:
-        timing = timings[repr(schedule)]
+    timings = time_interleaved({str(each): run for each, run in runs.items()}, sets, True, rounds)
+    for build in runs:
+        timing, schedule = timings[str(build)], build and build.schedule
         choice: Choice = None if isinstance(problem, Copy) else getattr(schedule, "tile", schedule)
         details = {"schedule": str(schedule or "library"), "samples_us": timing.samples_us}
+        details |= {
+            "tma": bool(build and build.strategy is TMA),
+            "dependent": bool(build and build.dependent),
+        }
         yield to_record(problem, choice, timing.median_us) | details

@@ -1,11 +1,13 @@
 """Set the default decision for each layer beside recorded cuBLAS timings. It needs no GPU.
 
-Our side is predicted. Inductor's is the recorded products and a pointwise kernel of an assumed speed.
+Our side is predicted, and counts as no faster than the recorded products.
+Inductor's is the recorded products and a pointwise kernel of an assumed speed.
 A ratio is Inductor's time over that of what we decided, so below 1 is a loss.
 """
 
 import argparse
 import itertools
+import statistics
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
+from benchmarks.cases.matmuls import gated
 from benchmarks.fitting.timings import read
 from schedules.target import target_named
 
@@ -31,10 +34,6 @@ Recorded = Mapping[tuple[int, int, int], float]
 
 def linear_gelu(x, weight):
     return F.gelu(F.linear(x, weight))
-
-
-def gated(x, gate, up):
-    return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,8 @@ def decide(layer: Layer, sizes: tuple[int, int, int], library_us: float, target:
 
     activation_us = pointwise_us((layer.products + 1) * m * n * _ITEM_BYTES, target)
     left = len(report.declined)
-    decided_us = sum(kernel.predicted_us for kernel in report.kernels) + left * library_us
+    ours_us = sum(kernel.predicted_us for kernel in report.kernels)
+    decided_us = max(ours_us, (layer.products - left) * library_us) + left * library_us
     if left == layer.products:
         decided_us += activation_us
     return Decision(
@@ -136,6 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     losses = sum(ratio < LEAST_RATIO for ratio in taken)
     lowest = f", the lowest at a predicted {min(taken):.2f}x" if taken else ""
     print(f"{len(taken)} of {len(made)} layers are taken{lowest}. {losses} are below {LEAST_RATIO}x.")
+    print(f"Over all of them the geometric mean is {statistics.geometric_mean(x.ratio for x in made):.3f}x.")
     return 1 if losses else 0
 
 

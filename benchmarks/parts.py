@@ -75,6 +75,7 @@ PARTS = {
         (matmul(matmuls.int8_weights, 1, 16, 32, tags=("skinny", "memory-bound")),),
         ("plain-1x14336x4096-nt-bfloat16", "int8_weights-4x4096x4096-nt-bfloat16"),
     ),
+    "tma": Part(matmuls.TMA, (matmuls.gated_layer(16, 16, 32),), ("gated-4096x14336x4096",)),
     "gluon": Part(
         matmuls.GLUON,
         (matmuls.in_gluon(matmul(bias_gelu, 16, 16, 32)),),
@@ -116,7 +117,7 @@ PARTS = {
 
 NAMES = (FORMS, NUMERICS, SANITISER, *PARTS, MAX_AUTOTUNE)
 
-_LIKE_ANOTHER = ("skinny", "norms", "llama-1b", "llama-long", "llama-8b", "sums", "norm-backward")
+_LIKE_ANOTHER = ("skinny", "tma", "norms", "llama-1b", "llama-long", "llama-8b", "sums", "norm-backward")
 REHEARSED = tuple(name for name in NAMES if name not in _LIKE_ANOTHER)
 """Each tiny case costs seconds, so the others are rehearsed only when they are named."""
 

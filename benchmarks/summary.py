@@ -1,6 +1,7 @@
 """A run as text: each case, then each target, then each part."""
 
 import collections
+import math
 import statistics
 
 from benchmarks import records
@@ -10,6 +11,7 @@ from benchmarks.run.job import FAILURES, Outcome
 from benchmarks.targets import TARGETS, bandwidth_share, speedup
 
 _NOT_MEASURED = "REHEARSAL: no GPU was used, and these numbers are not measurements."
+_COMPARED = {"tma": "TMA's speed over pointers'", "dependent": "Dependent launch's speed over a plain one's"}
 _RIVALS = ("eager", "inductor", "max-autotune")
 
 
@@ -29,6 +31,20 @@ def _calibrations(folders):
         if lines := records.read(folder / records.CALIBRATION):
             advice = f"python -m benchmarks.fit {folder}" if lines[0]["measured"] else "not measurements"
             yield f"Calibration: {len(lines)} timings ({advice})"
+            yield from filter(None, (_comparison(lines, *each) for each in _COMPARED.items()))
+
+
+def _comparison(lines, feature, title):
+    """For each problem, our fastest build with a feature against our fastest without it."""
+    fastest = collections.defaultdict(dict)
+    for line in (line for line in lines if line.get("schedule") != "library"):
+        others = [line.get(other) for other in _COMPARED if other != feature]
+        times, has_it = fastest[repr((line["problem"], others))], bool(line.get(feature))
+        times[has_it] = min(line["us"], times.get(has_it, math.inf))
+    if not (ratios := [times[False] / times[True] for times in fastest.values() if len(times) == 2]):
+        return None
+    spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
+    return f"{title}: {statistics.geometric_mean(ratios):.2f} over {len(ratios)} kernels, {spread}"
 
 
 def _device(cases):

@@ -25,7 +25,9 @@ def _tagged(tag):
 
 
 def _has_default_options(record):
-    return not any(tag in ("launches", "barriers") or tag.startswith("gluon") for tag in record["tags"])
+    return not any(
+        tag in ("launches", "barriers") or tag.startswith(("gluon", "tma")) for tag in record["tags"]
+    )
 
 
 def _was_autotuned(record):
@@ -95,6 +97,8 @@ TARGETS = (
     ),
     Target("all reductions, over Inductor", _tagged("reduction"), speedup, 0.97, in_every_case=True),
     Target("a few long rows, over Inductor", _tagged("long-rows"), speedup, 1.3),
+    Target("TMA with bias + GELU, over Inductor", _tagged("tma-fused"), speedup, 1.05),
+    Target("TMA, gated, over Inductor", _tagged("tma-gated"), speedup, 1.08),
     Target("Gluon, plain, over cuBLAS", _tagged("gluon-plain"), speedup, 0.97, in_every_case=True),
     Target("Gluon with bias + GELU, over Inductor", _tagged("gluon-fused"), speedup, 1.15),
     Target(

@@ -19,6 +19,7 @@ class Options:
     verify: bool = False
     skip: tuple[str, ...] = ()
     batch_invariant: bool = False
+    dependent_launch: bool = True
 
     def __post_init__(self) -> None:
         if self.simulate is not None:

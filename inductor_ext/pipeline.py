@@ -17,9 +17,11 @@ from inductor_ext.emit.source import Call, Source
 from inductor_ext.errors import BuildError, Unsupported
 from inductor_ext.ir.barriers import count_barriers, insert_barriers, merge_barriers, prune_barriers
 from inductor_ext.ir.passes import hoist_invariants, merge_duplicates, remove_dead
+from inductor_ext.ir.tiles import Frame
 from inductor_ext.ir.verifier import verify
 from inductor_ext.region.op import Spec
 from inductor_ext.region.verifier import verify_region
+from inductor_ext.runtime.hazards import RUNS_AHEAD
 from inductor_ext.runtime.resources import Resources, read_resources
 from inductor_ext.runtime.toolchain import (
     LANGUAGE_LOCK,
@@ -29,7 +31,7 @@ from inductor_ext.runtime.toolchain import (
 )
 from inductor_ext.strategies import Schedule, Strategy, strategies_for
 from inductor_ext.transforms.specialise import Variant, specialise
-from schedules.cost import Estimate
+from schedules.cost import Estimate, gains_from_dependent_launch
 from schedules.target import Chip, target_for
 
 log = logging.getLogger(__name__)
@@ -53,19 +55,19 @@ class Built:
 
 
 def write(
-    spec: Spec, variant: Variant, strategy: Strategy, schedule: Schedule
+    spec: Spec, variant: Variant, strategy: Strategy, schedule: Schedule, dependent: bool = False
 ) -> tuple[Source, tuple[int, int]]:
     """The text of a region under one schedule, with its counts of barriers."""
-    return _write(spec.name, variant, strategy, schedule, spec.options.barriers == "pruned")
+    return _write(spec.name, variant, strategy, schedule, dependent, spec.options.barriers == "pruned")
 
 
 @functools.lru_cache(maxsize=4096)
 def _write(
-    name: str, variant: Variant, strategy: Strategy, schedule: Schedule, prune: bool
+    name: str, variant: Variant, strategy: Strategy, schedule: Schedule, dependent: bool, prune: bool
 ) -> tuple[Source, tuple[int, int]]:
     """The stages, in order."""
     verify_region(variant.region)
-    program = strategy.build(variant.region, schedule, variant.wide)
+    program = strategy.build(Frame(variant.region, variant.wide, dependent), schedule)
     body = insert_barriers(remove_dead(program.body))
     inserted = count_barriers(body)
     if prune and inserted:
@@ -100,7 +102,7 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
     )
     strategies = strategies_for(variant.region, arguments, target_for(spec.chip), spec.options.gluon)
     if is_as_traced:
-        strategies = [*itertools.dropwhile(lambda each: each.name != spec.strategy, strategies)] or strategies
+        strategies.sort(key=lambda each: each.name != spec.strategy)
     for strategy in strategies[:-1]:
         try:
             return _fitted(spec, variant, arguments, strategy)
@@ -120,14 +122,20 @@ def _fitted(spec: Spec, variant: Variant, arguments: tuple[int, ...], strategy: 
     )
     schedule = ranked[spec.rank if as_timed else 0]
     first_us = strategy.estimate(problem, schedule, target).us
+    dependent = (
+        spec.options.dependent_launch and strategy.can_wait and gains_from_dependent_launch(first_us, target)
+    )
     while True:
-        source, barriers = write(spec, variant, strategy, schedule)
+        source, barriers = write(spec, variant, strategy, schedule, dependent)
         _require_a_legal_grid(source, source.call(arguments), spec.chip)
         used = _resources(source, spec.chip)
         too_large = used.shared_bytes > spec.chip.shared_bytes_per_block
         if not (too_large or used.spill_bytes or used.fault):
             break
         log.debug("%s under %s: %s", spec.name, schedule, used)
+        if used.fault == RUNS_AHEAD:
+            dependent = False
+            continue
         if not (too_large or used.spill_bytes):
             if not (safer := strategy.safer(problem, schedule, target)):
                 raise Unsupported(f"under every schedule, {used.fault}")

@@ -1,22 +1,26 @@
 """The ways to run a nest. Each says which nests it supports, and how it is scheduled, priced and built."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.ir import ring, walker
+from inductor_ext.ir import ring, tma, walker
 from inductor_ext.ir.program import Program
+from inductor_ext.ir.tiles import Frame
 from inductor_ext.ir.warps import build_across_warps
 from inductor_ext.region.region import Kind, Region
 from inductor_ext.transforms.descriptors import within_tma_limits
 from inductor_ext.transforms.nest import nest_of
-from inductor_ext.transforms.problems import describe_copy, describe_matmul, describe_reduction
+from inductor_ext.transforms.problems import describe_matmul, describe_reduction, describe_tiles
 from inductor_ext.transforms.rows import rows_of
-from schedules import copy, cost, fitting, hopper, invariant, reduction
+from schedules import copy, cost, fitting, invariant, persistent, reduction
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule
+from schedules.planning import best_main_loop
 from schedules.reduction import ReductionSchedule
+from schedules.speed_limit import MainLoop
 from schedules.target import Target
 
 Schedule = MatmulSchedule | ReductionSchedule | CopySchedule
@@ -32,7 +36,7 @@ class Support:
         return self.obstacle is None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Strategy:
     name: str
     kind: Kind
@@ -41,7 +45,7 @@ class Strategy:
     candidates: Callable[[Any, Target], Sequence[Schedule]]
     """The best first."""
     estimate: Callable[[Any, Any, Target], cost.Estimate]
-    build: Callable[[Region, Any, bool], Program]
+    build: Callable[[Frame, Any], Program]
     shrink: Callable[[Any, Any, Target, fitting.Resource], Schedule | None] = lambda *_: None
     safer: Callable[[Any, Any, Target], tuple[Any, Schedule] | None] = lambda *_: None
     """What to try after a fault in the binary: the problem as it is then to be priced, and its schedule."""
@@ -50,6 +54,8 @@ class Strategy:
     )
     on_request: bool = False
     """It is synchronised by hand and has never run on hardware, so only the option `gluon` brings it."""
+    can_wait: bool = True
+    """Its kernels can be launched as dependent ones. The ring's spare warps would exit without waiting."""
     invariant: bool = False
     """It is for the regions of `batch_invariant`, which take no other."""
 
@@ -58,10 +64,30 @@ def _streaming(us: float, target: Target) -> cost.Estimate:
     return cost.Estimate(us, "launch" if us <= 2 * target.rates.launch_us else "memory")
 
 
-def _ring_supports(region: Region, sizes: tuple[int, ...], target: Target) -> Support:
-    if not within_tma_limits(region, sizes):
-        return Support("a tensor is empty, or too large for a descriptor")
-    return Support(ring.refusal(region) or hopper.refusal(describe_matmul(region, sizes, True), target))
+def _persistent(main_loop: MainLoop, build: Callable[[Frame, Any], Program]) -> Strategy:
+    def supports(region: Region, sizes: tuple[int, ...], target: Target) -> Support:
+        if not within_tma_limits(region, sizes):
+            return Support("a tensor is empty, or too large for a descriptor")
+        return Support(
+            tma.refusal(region) or persistent.refusal(describe_matmul(region, sizes, True), target, main_loop)
+        )
+
+    return Strategy(
+        main_loop,
+        "matmul",
+        describe_matmul,
+        lambda problem, target: persistent.candidates(problem, target, main_loop),
+        lambda problem, schedule, target: cost.estimate(problem, schedule.tile, target, main_loop=main_loop),
+        build,
+        persistent.shrink,
+        persistent.safer,
+        supports=supports,
+        on_request=main_loop == "ring",
+        can_wait=main_loop != "ring",
+    )
+
+
+_describe_unpeeled = functools.partial(describe_reduction, may_peel=False)
 
 
 def _warps_support(region: Region, sizes: tuple[int, ...], target: Target) -> Support:
@@ -69,7 +95,7 @@ def _warps_support(region: Region, sizes: tuple[int, ...], target: Target) -> Su
         return Support("the GPU is not NVIDIA's")
     if list(nest_of(region)[0].loops) != rows_of(region).passes:
         return Support("it has a loop that is not along the row")
-    spans_warps = reduction.spans_warps(describe_reduction(region, sizes, True), target)
+    spans_warps = reduction.spans_warps(_describe_unpeeled(region, sizes, True), target)
     return Support(None if spans_warps else "a row lies within one warp")
 
 
@@ -83,17 +109,7 @@ POINTERS = Strategy(
     fitting.shrink,
     fitting.safer,
 )
-RING = Strategy(
-    "ring",
-    "matmul",
-    describe_matmul,
-    hopper.candidates,
-    lambda problem, schedule, target: cost.estimate(problem, schedule.tile, target, main_loop="ring"),
-    ring.build_ring,
-    hopper.shrink,
-    supports=_ring_supports,
-    on_request=True,
-)
+TMA, RING = _persistent("tma", tma.build_tma), _persistent("ring", ring.build_ring)
 ROWS = Strategy(
     "rows",
     "reduction",
@@ -103,14 +119,24 @@ ROWS = Strategy(
     walker.build_reduction,
     reduction.shrink,
 )
+TILES = Strategy(
+    "tiles",
+    "copy",
+    describe_tiles,
+    lambda problem, target: [copy.deduce(problem, target)],
+    lambda problem, schedule, target: _streaming(cost.streaming_us(problem.moved_bytes, target), target),
+    walker.build_tiles,
+)
 
 STRATEGIES = [
     RING,
+    TMA,
     POINTERS,
     replace(POINTERS, invariant=True, candidates=invariant.matmul_candidates),
     replace(
         ROWS,
         name="warps",
+        describe=_describe_unpeeled,
         candidates=lambda problem, target: [reduction.one_row_a_block(problem, target)],
         build=build_across_warps,
         supports=_warps_support,
@@ -123,22 +149,18 @@ STRATEGIES = [
         candidates=lambda problem, target: [invariant.deduce_reduction(problem, target)],
         shrink=invariant.shrink_reduction,
     ),
-    Strategy(
-        "copy",
-        "copy",
-        describe_copy,
-        lambda problem, target: [copy.deduce(problem)],
-        lambda problem, schedule, target: _streaming(cost.streaming_us(problem.moved_bytes, target), target),
-        walker.build_copy,
-    ),
+    TILES,
 ]
-"""In the order of preference."""
+"""Where several support a region the first is taken, except that TMA has to win by its price."""
 
 
 def strategies_for(region: Region, sizes: tuple[int, ...], target: Target, gluon: bool) -> list[Strategy]:
     """Those that can run a region, the preferred one first. Raises `Unsupported` if there is none."""
-    allowed = (x for x in STRATEGIES if (x.kind, x.invariant) == (region.kind, region.invariant))
+    kind = TILES.kind if region.in_tiles else region.kind
+    allowed = (x for x in STRATEGIES if (x.kind, x.invariant) == (kind, region.invariant))
     verdicts = [(x, x.supports(region, sizes, target)) for x in allowed if gluon or not x.on_request]
     if not (able := [strategy for strategy, support in verdicts if support]):
         raise Unsupported(verdicts[-1][1].obstacle)
+    if TMA in able and best_main_loop(describe_matmul(region, sizes, True), target, ("tma",))[0] != "tma":
+        able.sort(key=lambda each: each is TMA)
     return able

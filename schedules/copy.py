@@ -1,10 +1,12 @@
-"""The schedule of a kernel that only copies."""
+"""The schedule of a kernel that only goes over tiles: a padded copy, or the second stage of a split K."""
 
 from dataclasses import dataclass
 
-from schedules.units import next_power_of_two
+from schedules.target import Target
+from schedules.units import clamp, next_power_of_two
 
-_BLOCK_ELEMENTS = 2048
+_WIDEST_BLOCK, _TALLEST_BLOCK_ELEMENTS = 256, 2048
+_ELEMENTS_PER_WARP, _MOST_WARPS = 128, 8
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,8 @@ class Copy:
     rows: int
     columns: int
     moved_bytes: int
+    group_columns: int = 1
+    """Aligned runs of this many are needed together."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,13 @@ class CopySchedule:
         return f"{self.block_rows}x{self.block_columns}, {self.warps} warps"
 
 
-def deduce(problem: Copy) -> CopySchedule:
-    """Rows are cut into short pieces, so that a length just past a power of two wastes few lanes."""
-    block_columns = min(next_power_of_two(problem.columns), 256)
-    return CopySchedule(min(next_power_of_two(problem.rows), _BLOCK_ELEMENTS // block_columns), block_columns)
+def deduce(problem: Copy, target: Target) -> CopySchedule:
+    """Rows are cut into short pieces, so that a length just past a power of two wastes few lanes.
+
+    A block takes several rows only once every multiprocessor has work.
+    """
+    columns = max(min(next_power_of_two(problem.columns), _WIDEST_BLOCK), problem.group_columns)
+    share = next_power_of_two(problem.rows * problem.columns // target.chip.multiprocessors)
+    elements = clamp(share, _WIDEST_BLOCK, _TALLEST_BLOCK_ELEMENTS)
+    rows = clamp(elements // columns, 1, next_power_of_two(problem.rows))
+    return CopySchedule(rows, columns, clamp(rows * columns // _ELEMENTS_PER_WARP, 1, _MOST_WARPS))

@@ -21,6 +21,7 @@ Bound = Literal["compute", "memory", "launch"]
 _MAIN_LOOPS = get_args(MainLoop)
 _POWER_LIMIT_ORDER = 16
 """The clock only drops close to the limit."""
+_LONGEST_DEPENDENT_US = 100
 _DRAIN_US = 0.07
 """From a step's last wgmma until its wait returns: some 128 cycles. No recording has it, so it is a guess."""
 
@@ -55,7 +56,7 @@ def estimate(
             if dtype != problem.dtype:
                 us += streaming_us(size + size // ITEM_BYTES[dtype] * ITEM_BYTES[problem.dtype], machine)
         return Estimate(us, _bound(us, library.fixed_us(library_work, rates), compute_us))
-    if work := count(problem, tile, machine):
+    if work := count(problem, tile, machine, main_loop):
         us, compute_us = times_us(work, rates)
         return Estimate(limited_us(us, problem, machine, main_loop), _bound(us, rates.launch_us, compute_us))
     return Estimate(math.inf, "memory")
@@ -65,6 +66,11 @@ def _bound(us: float, fixed_us: float, compute_us: float) -> Bound:
     if us <= 2 * fixed_us:
         return "launch"
     return "compute" if 2 * compute_us >= us - fixed_us else "memory"
+
+
+def gains_from_dependent_launch(us: float, target: Target) -> bool:
+    """Starting early is said to save a microsecond, and a neighbour that waits can slow a long kernel."""
+    return target.chip.backend == "cuda" and int(target.chip.arch) >= 90 and us <= _LONGEST_DEPENDENT_US
 
 
 def dram_us(moved_bytes: float, target: Target) -> float:
@@ -108,7 +114,8 @@ def times_us(work: Work, rates: Rates) -> tuple[float, float]:
         ending.moved_bytes * (1 + ending.partial_sectors * rates.partial_sector_cost) + ending.reread_bytes
     )
     store_us = stored_bytes / (rates.store_gb_per_s_per_multiprocessor * 1e3)
-    waits_us = rates.block_start_us + (1 + ending.round_trips) * rates.load_latency_us
+    start_us = grid.cold_share * (rates.block_start_us + rates.load_latency_us)
+    waits_us = start_us + ending.round_trips * rates.load_latency_us
     alone_us = waits_us + grid.steps * step_us + finish_us * step.idle_factor + store_us
 
     core_us = (

@@ -92,7 +92,9 @@ def shrink(
 ) -> MatmulSchedule | None:
     """The next schedule that needs less of a resource, giving up what costs least. None if none is left."""
     tile, slices = schedule.tile, schedule.epilogue_slices
-    can_slice = slices < _MOST_SLICES and tile.block_n // slices > max(2 * SMALLEST_SIDE, problem.narrowest_n)
+    can_slice = slices < _MOST_SLICES and tile.block_n // slices > max(
+        2 * SMALLEST_SIDE, problem.narrowest_slice
+    )
     smallest_k = _smallest_k(problem, target)
     shallower = replace(tile, block_k=max(tile.block_k // 2, smallest_k))
     if resource == "shared memory":

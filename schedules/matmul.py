@@ -68,6 +68,8 @@ class Matmul:
     """The epilogue needs aligned runs of this many columns together."""
     awaited: bool = False
     """Each step's wgmmas must finish before the next step starts, as when A is computed in registers."""
+    reduced_n: int = 1
+    """It reduces runs of this many, which must also lie in one slice."""
 
     def __post_init__(self) -> None:
         _require_positive(self, "m", "n", "k", "batch")
@@ -89,8 +91,12 @@ class Matmul:
 
     @property
     def narrowest_n(self) -> int:
-        """The fewest columns that a tile, or a slice of one, can have."""
+        """The fewest columns that a tile can have."""
         return self.accumulators * max(self.group_n, SMALLEST_SIDE)
+
+    @property
+    def narrowest_slice(self) -> int:
+        return self.accumulators * max(self.reduced_n, SMALLEST_SIDE)
 
     @functools.cached_property
     def item_bytes(self) -> tuple[int, int]:

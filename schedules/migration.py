@@ -29,6 +29,7 @@ _GUESSES = {
     "streaming_speed_share": 1.0,
     "pointers_speed_share": 0.9,
     "ring_speed_share": 1.0,
+    "tma_speed_share": 0.95,
     "library_lead_share": 0.15,
 }
 """For a file that has no other target to borrow them from."""

@@ -5,13 +5,13 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from schedules import hopper
-from schedules.cost import Bound, dram_us, estimate, predict_us, streaming_us
+from schedules import persistent
+from schedules.cost import Bound, Estimate, dram_us, estimate, predict_us, streaming_us
 from schedules.fitting import deduce
-from schedules.matmul import Epilogue, Matmul
+from schedules.matmul import Epilogue, Matmul, Tile
 from schedules.speed_limit import MainLoop
 from schedules.target import Target
-from schedules.units import VECTOR_BYTES, ceil_div, round_up
+from schedules.units import VECTOR_BYTES, ceil_div, clamp, round_up
 
 _MEMORY_BOUND_DOUBT = 0.5
 """Where memory is the bound, the library has less room to beat its prediction: this share of its lead."""
@@ -26,6 +26,9 @@ _UNFITTED_MARGIN = 0.9
 _COPY_MARGIN, _SPLIT_MARGIN = 1.1, 1.3
 """Both cost memory too, so they have to win by these factors. The model is also known to overprice a few
 blocks with a long K, which is what a split is compared with."""
+_TMA_MARGIN = 1.02
+"""Descriptors cost time on the host, and a persistent kernel leaves no room for the next one to start."""
+_FEW_ROWS, _FULL_SHARE = 16, 0.85
 _MOST_SPLITS, _SHORTEST_PIECE = 64, 256
 PIECE_GRANULE = 128
 """The pieces of a split K are multiples of this, which keeps their steps whole."""
@@ -61,15 +64,21 @@ class Plan:
     """Into how many pieces K is cut. A second launch adds their products up, in a fixed order."""
     bound: Bound = "compute"
     main_loop: MainLoop = "pointers"
+    handicap: float = 1
+    """How much faster than another it has to be predicted to be chosen."""
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_ours(
-    problem: Matmul, target: Target, may_copy: bool = False, may_split: bool = False, ring: bool = False
+    problem: Matmul,
+    target: Target,
+    may_copy: bool = False,
+    may_split: bool = False,
+    main_loops: tuple[MainLoop, ...] = (),
 ) -> Plan:
     """Edges are padded virtually, by masks. Only an operand that forces narrow loads is worth a copy.
 
-    With `ring`, a whole product runs on Hopper's ring wherever that can load its operands.
+    `main_loops` are those that the nest allows beside pointers, if its operands are aligned.
     """
     plans = []
     choices = [
@@ -84,26 +93,58 @@ def plan_ours(
         )
         for splits in _splits(problem, target) if may_split else (1,):
             piece = aligned if splits == 1 else _piece(aligned, splits)
-            on_ring = ring and splits == 1 and not hopper.refusal(piece, target)
-            main_loop: MainLoop = "ring" if on_ring else "pointers"
-            schedule = hopper.candidates(piece, target)[0] if on_ring else deduce(piece, target)
-            kernel = estimate(piece, schedule.tile, target, main_loop=main_loop)
+            main_loop, tile, kernel = best_main_loop(piece, target, main_loops if splits == 1 else ())
             us = copies_us + kernel.us + (splits > 1) * _second_stage_us(problem, splits, target)
-            plans.append(Plan(us, (copy_a, copy_b), splits=splits, bound=kernel.bound, main_loop=main_loop))
+            handicap = _COPY_MARGIN ** (copy_a or copy_b) * _split_handicap(piece, tile, splits, target)
+            plans.append(
+                Plan(
+                    us,
+                    (copy_a, copy_b),
+                    splits=splits,
+                    bound=kernel.bound,
+                    main_loop=main_loop,
+                    handicap=handicap,
+                )
+            )
     return _best(plans)
 
 
+def _split_handicap(piece: Matmul, tile: Tile, splits: int, target: Target) -> float:
+    """With few rows and a large weight, only a full chip draws the bandwidth. Elsewhere, avoid splits."""
+    streams = piece.m <= _FEW_ROWS and dram_us(piece.operand_bytes[1], target) > 2 * target.rates.launch_us
+    leaves_idle = tile.blocks(piece) < _FULL_SHARE * target.chip.multiprocessors
+    return _SPLIT_MARGIN if (leaves_idle if streams else splits > 1) else 1
+
+
+def best_main_loop(
+    problem: Matmul, target: Target, others: tuple[MainLoop, ...]
+) -> tuple[MainLoop, Tile, Estimate]:
+    """The ring is only among the `others` on request, and is then taken. TMA has to beat pointers."""
+    tiles: dict[MainLoop, Tile] = {"pointers": deduce(problem, target).tile}
+    for loop in others:
+        if not persistent.refusal(problem, target, loop):
+            tiles[loop] = persistent.candidates(problem, target, loop)[0].tile
+    kernels = {loop: estimate(problem, tile, target, main_loop=loop) for loop, tile in tiles.items()}
+    best = (
+        "ring" if "ring" in tiles else min(tiles, key=lambda x: kernels[x].us * _TMA_MARGIN ** (x == "tma"))
+    )
+    return best, tiles[best], kernels[best]
+
+
 def _splits(problem: Matmul, target: Target) -> list[int]:
-    """No split, and those that give each multiprocessor one large, or one small, tile."""
-    tiles = (ceil_div(problem.m, side) * ceil_div(problem.n, side) for side in (128, 64))
-    most = min(_MOST_SPLITS, problem.k // _SHORTEST_PIECE)
-    return sorted({1, *(max(min(target.chip.multiprocessors // count, most), 1) for count in tiles)})
+    """No split, and those that give each multiprocessor one large tile, or one or two small ones."""
+    large, small = (ceil_div(problem.m, side) * ceil_div(problem.n, side) for side in (128, 64))
+    chip, most = target.chip.multiprocessors, min(_MOST_SPLITS, problem.k // _SHORTEST_PIECE)
+    return sorted(
+        {1, *(clamp(count, 1, max(most, 1)) for count in (chip // large, chip // small, 2 * chip // small))}
+    )
 
 
 def _piece(problem: Matmul, splits: int) -> Matmul:
+    """The second stage has the epilogue, so the first one's tiles may be narrow."""
     partial = Epilogue(write_bytes=4, widest_bytes=4, vector_elements=math.gcd(problem.n, 4))
     k = round_up(ceil_div(problem.k, splits), PIECE_GRANULE)
-    return replace(problem, k=k, batch=ceil_div(problem.k, k), epilogue=partial)
+    return replace(problem, k=k, batch=ceil_div(problem.k, k), epilogue=partial, group_n=1, reduced_n=1)
 
 
 def _second_stage_us(problem: Matmul, splits: int, target: Target) -> float:
@@ -129,7 +170,9 @@ def plan_library(problem: Matmul, unfused: Unfused, target: Target) -> Plan:
     if (pad_m or pad_n) and unfused == Unfused():
         # With no epilogue to do it in passing, cutting the padding off the product is one more copy.
         padded_us += streaming_us(2 * problem.product_elements * problem.product_item_bytes, target)
-    return _best([as_is, Plan(padded_us, copies, (pad_m, pad_n, pad_k))])
+    return _best(
+        [as_is, Plan(padded_us, copies, (pad_m, pad_n, pad_k), handicap=_COPY_MARGIN ** any(copies))]
+    )
 
 
 def _copies_us(problem: Matmul, copies: tuple[bool, bool], target: Target) -> float:
@@ -137,9 +180,7 @@ def _copies_us(problem: Matmul, copies: tuple[bool, bool], target: Target) -> fl
 
 
 def _best(plans: list[Plan]) -> Plan:
-    return min(
-        plans, key=lambda x: x.predicted_us * _COPY_MARGIN ** any(x.copies) * _SPLIT_MARGIN ** (x.splits > 1)
-    )
+    return min(plans, key=lambda plan: plan.predicted_us * plan.handicap)
 
 
 def worth_taking(ours: Plan, inductors_us: float, fuses: bool, target: Target) -> bool:

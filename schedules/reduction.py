@@ -14,6 +14,8 @@ _MOST_ELEMENTS_PER_THREAD = 32
 _ON_CHIP_BYTES = 128 << 10
 """Half of a multiprocessor's registers, which leaves the other half for the arithmetic."""
 _STREAMED_ELEMENTS_PER_THREAD = 16
+SHORTEST_PEELED_ROW = 2049
+"""From here on a block has one row, so that the row's head has one length."""
 _LINE_BYTES, _BURST_BYTES = 128, 64
 _MOST_SLICES = 8
 _MOST_THREADS = 1024
@@ -44,6 +46,8 @@ class Reduction:
     """How many sums over the rows ride along. Each block then walks through many rows."""
     splits: int = 1
     """The region is one of this many pieces, which are separate blocks of one launch."""
+    peeled: bool = False
+    """Rows start or end within a vector. Between a head and a tail they can still be loaded by `vector`."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,14 @@ class ReductionSchedule:
     """On chip, a row is this many blocks side by side, so that an odd length wastes few lanes."""
     splits: int = 1
     stages: int = 1
+    peeled: bool = False
 
     def __str__(self) -> str:
         where = "streamed" if self.streamed else "on chip"
         parts = [
             f"{self.rows_per_block}x{self.block_columns * self.slices} {where}",
             f"{self.warps} warps, {self.warps_per_row} a row",
-            f"vectors of {self.vector}",
+            f"vectors of {self.vector}" + " between a head and a tail" * self.peeled,
         ]
         return ", ".join(parts + [f"{self.splits} splits"] * (self.splits > 1))
 
@@ -168,7 +173,17 @@ def complete(
     slices = 1 if streamed else ceil_div(problem.columns, columns)
     stages = 3 if problem.column_sums and target.chip.backend == "cuda" else 1
     return ReductionSchedule(
-        vector, threads_per_row, warps_per_row, rows, columns, warps, streamed, slices, problem.splits, stages
+        vector,
+        threads_per_row,
+        warps_per_row,
+        rows,
+        columns,
+        warps,
+        streamed,
+        slices,
+        problem.splits,
+        stages,
+        problem.peeled and rows == 1,
     )
 
 

@@ -10,8 +10,8 @@ from schedules import library
 from schedules.matmul import Matmul, instructions_for
 from schedules.target import Target
 
-MainLoop = Literal["pointers", "ring"]
-"""How a kernel's operands arrive: by loads through pointers, or by TMA into a ring of stages."""
+MainLoop = Literal["pointers", "tma", "ring"]
+"""How a kernel's operands arrive: through pointers, by TMA in plain Triton, or by TMA into the Gluon ring."""
 
 MANY_ROWS = 512
 """From here on a product counts as compute-bound, whatever its other sizes."""
@@ -37,7 +37,8 @@ def _aligned_library_us(problem: Matmul, target: Target) -> float:
 def _speed_share(problem: Matmul, target: Target, main_loop: MainLoop) -> float:
     """It slides from the memory-bound share to the compute-bound one, so that no size sits on a cliff."""
     rates = target.rates
-    compute_share = {"pointers": rates.pointers_speed_share, "ring": rates.ring_speed_share}[main_loop]
+    shares = {"pointers": rates.pointers_speed_share, "tma": rates.tma_speed_share}
+    compute_share = shares.get(main_loop, rates.ring_speed_share)
     weight = compute_boundness(problem, target)
     return (1 - weight) * rates.streaming_speed_share + weight * compute_share
 

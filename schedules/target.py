@@ -119,7 +119,9 @@ class Rates:
     pointers_speed_share: Positive
     """Where arithmetic is, and the operands are loaded through pointers."""
     ring_speed_share: Positive
-    """Where arithmetic is, and they arrive by TMA."""
+    """Where arithmetic is, and they arrive by TMA in the Gluon ring."""
+    tma_speed_share: Positive
+    """Where arithmetic is, and they arrive by TMA in plain Triton."""
 
     # The vendor's library
     library_start_us: Cost

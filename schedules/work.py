@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from schedules import footprint
 from schedules.matmul import Matmul, NothingFits, Tile, awaits_steps, instruction_for
+from schedules.speed_limit import MainLoop
 from schedules.target import Instruction, Target
 from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, VECTOR_BYTES, ceil_div
 
@@ -50,6 +51,7 @@ class Step(NamedTuple):
     transposed: float
     spills: float
     warps: float
+    """Those that load."""
     idle_factor: float
     """How much slower a block runs alone for having fewer warps than there are schedulers."""
     in_flight: float
@@ -97,6 +99,8 @@ class Grid(NamedTuple):
     """All that one band of rows touches, in L2 sizes."""
     tensor_peak_us: float
     """All the blocks' work on the tensor cores, at the chip's peak."""
+    cold_share: float = 1
+    """Of the tiles, those that start with empty stages."""
 
 
 class Work(NamedTuple):
@@ -107,7 +111,7 @@ class Work(NamedTuple):
     grid: Grid
 
 
-def count(problem: Matmul, tile: Tile, target: Target) -> Work | None:
+def count(problem: Matmul, tile: Tile, target: Target, main_loop: MainLoop = "pointers") -> Work | None:
     """None if the tile cannot run."""
     try:
         instruction = instruction_for(problem, tile, target)
@@ -116,13 +120,24 @@ def count(problem: Matmul, tile: Tile, target: Target) -> Work | None:
     resident, spilled = footprint.occupancy(problem, tile, instruction, target.chip)
     if not resident:
         return None
-    inner_k = problem.prologue.inner_k
-    return Work(
-        _loads(problem, 0, inner_k or problem.m, inner_k or tile.block_m, tile, target.chip.warp_size),
-        _loads(problem, 1, problem.n, tile.block_n, tile, target.chip.warp_size),
-        _step(problem, tile, instruction, spilled, target),
-        _ending(problem, tile, target.chip.warp_size),
-        _grid(problem, tile, instruction, resident, target),
+    inner_k, warp_size = problem.prologue.inner_k, target.chip.warp_size
+    a = _loads(problem, 0, inner_k or problem.m, inner_k or tile.block_m, tile, warp_size)
+    b = _loads(problem, 1, problem.n, tile.block_n, tile, warp_size)
+    step = _step(problem, tile, instruction, spilled, target)
+    if main_loop != "pointers":
+        # The copy engine loads, so no warp issues loads. A multiprocessor has one block.
+        a, b, resident = a._replace(vector_loads=0), b._replace(vector_loads=0), 1
+        step = step._replace(warps=0, spills=0)
+    grid = _grid(problem, tile, instruction, resident, target)
+    if overlaps_tiles(problem, instruction.name, main_loop):
+        grid = grid._replace(cold_share=1 / ceil_div(tile.blocks(problem), target.chip.multiprocessors))
+    return Work(a, b, step, _ending(problem, tile, warp_size), grid)
+
+
+def overlaps_tiles(problem: Matmul, instruction: str, main_loop: MainLoop) -> bool:
+    """ptxas serialises the wgmmas of a loop that Triton has flattened, if it has several accumulators."""
+    return main_loop == "ring" or (
+        main_loop == "tma" and (instruction != "wgmma" or problem.accumulators == 1)
     )
 
 

@@ -90,3 +90,27 @@ GLUON = (
         for barriers in ("pruned", "pessimistic")
     ),
 )
+
+
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def gated_layer(m, n, k):
+    def inputs():
+        weights = (torch.randn(n, k, dtype=torch.bfloat16) * k**-0.5 for _ in range(2))
+        return torch.randn(m, k, dtype=torch.bfloat16), *weights
+
+    return Case(f"gated-{m}x{n}x{k}", lambda: gated, inputs, ("tma-gated",), {"claim": "all"})
+
+
+TMA = (
+    *(gated_layer(*shape) for shape in ((4096, 14336, 4096), (8192, 8192, 2048))),
+    *(
+        replace(case, name=f"tma-{case.name}", options={"claim": "all"})
+        for case in (
+            matmul(bias_gelu, *shape, tags=("tma-fused",))
+            for shape in ((4096, 4096, 4096), (8192, 8192, 1024))
+        )
+    ),
+)

@@ -101,6 +101,8 @@ def _sweep(file: Path) -> Iterator[tuple[str, Timing]]:
     for line in records.read(file):
         if not line["measured"]:
             raise ValueError("it comes from a rehearsal, which measures nothing")
+        if line.get("tma") or line.get("dependent"):
+            continue  # The constants are those of plain launches on pointers.
         fields: dict[str, Any] = {
             key: tuple(each) if isinstance(each, list) else each for key, each in line["problem"].items()
         }

@@ -38,6 +38,7 @@ def emit(name: str, program: Program, region: Region, schedule: object) -> Sourc
         program.counts,
         program.descriptors,
         program.first_blocks,
+        any(op.opcode == "await_predecessor" for op in program.body.ops),
     )
 
 

@@ -64,6 +64,8 @@ class Source:
     """A persistent kernel's `tiles` and `steps`. As arguments, they let `check` run the text on fewer."""
     descriptors: tuple[Descriptor, ...] = ()
     first_blocks: tuple[Expr, ...] = (ZERO,)
+    dependent: bool = False
+    """It is launched before the kernel ahead of it has ended, and waits for that itself."""
 
     def call(self, sizes: Sequence[int]) -> Call:
         values = {size_symbol(position): size for position, size in enumerate(sizes)}

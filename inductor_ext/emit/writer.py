@@ -119,13 +119,9 @@ class Writer:
         counter, stop = op.body.arguments[0], op.operands[0]
         # Triton gives the counter the type of its bound, and reads a literal below 2^32 as 32 bits.
         limit = self.name(stop) if counter.type.dtype == INT64 else self.literal_or_name(stop)
-        step, stages = op.attribute
-        steps = (
-            f"{self.tl}.range(0, {limit}, {step}, num_stages={stages})"
-            if stages > 1
-            else f"range(0, {limit}, {step})"
-        )
-        yield f"for {counter.name} in {steps}:"
+        how = op.attribute
+        options = f", num_stages={how.stages}" * (how.stages > 1) + ", flatten=True" * how.flatten
+        yield f"for {counter.name} in {f'{self.tl}.' * bool(options)}range(0, {limit}, {how.step}{options}):"
         if counter.type.dtype == INT64:
             yield f"    {counter.name}_wide = {self.tl}.cast({counter.name}, {self.tl}.int64)"
             self._names[counter] = f"{counter.name}_wide"
@@ -264,8 +260,32 @@ class Writer:
         return f"{names[0]} + " + (elements if op.attribute.is_Atom else f"({elements})")
 
     def load(self, op: Op) -> str:
-        return f"{self.tl}.load({', '.join(self.names_of(op))}{', other=0' * (len(op.operands) > 1)})"
+        options = ", other=0" * (len(op.operands) > 1) + f', eviction_policy="{op.attribute}"' * bool(
+            op.attribute
+        )
+        return f"{self.tl}.load({', '.join(self.names_of(op))}{options})"
 
-    def _inline(self, code: assembly.Assembly, operand: str, dtype: str) -> str:
-        arguments = f'"{code.text}", "{code.constraints}", [{operand}], {dtype}'
+    def transpose(self, op: Op) -> str:
+        return f"{self.name(op.operands[0])}.T"
+
+    def box_load(self, op: Op) -> str:
+        descriptor, *at = op.operands
+        return f"{self.name(descriptor)}.load([{', '.join(map(self.literal_or_name, at))}])"
+
+    def box_store(self, op: Op) -> str:
+        descriptor, tile, *at = op.operands
+        return (
+            f"{self.name(descriptor)}.store([{', '.join(map(self.literal_or_name, at))}], {self.name(tile)})"
+        )
+
+    def prefetch(self, op: Op) -> str:
+        (pointer, mask), word = self.names_of(op), f"{self.tl}.int32"
+        return self._inline(assembly.PREFETCH, f"{pointer}, {mask}.to({word})", word)
+
+    def await_predecessor(self, op: Op) -> Iterator[str]:
+        yield "tl.extra.cuda.gdc_wait()"
+        yield "tl.extra.cuda.gdc_launch_dependents()"
+
+    def _inline(self, code: assembly.Assembly, operands: str, dtype: str) -> str:
+        arguments = f'"{code.text}", "{code.constraints}", [{operands}], {dtype}'
         return f"{self.tl}.inline_asm_elementwise({arguments}, is_pure={code.is_pure}, pack=1)"

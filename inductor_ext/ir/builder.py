@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 from sympy import Expr, Symbol
 
-from inductor_ext.ir.program import Block, Bound, Op, Shape, Type, Value, placeholder
+from inductor_ext.ir.program import Block, Bound, Op, Range, Shape, Type, Value, placeholder
 from inductor_ext.region.dtypes import BOOL, INT32, DType
 from inductor_ext.region.index import expand, symbol
 from inductor_ext.region.ops import OPS
@@ -193,10 +193,14 @@ class Builder:
 
     # Memory
 
-    def load(self, name: str, pointer: Value, mask: Value | None, shape: Shape = ()) -> Value:
+    def load(
+        self, name: str, pointer: Value, mask: Value | None, shape: Shape = (), eviction: str | None = None
+    ) -> Value:
         masks = (mask,) if mask else ()
         pointer = self.broadcast(pointer, shape, *(each.type.shape for each in masks))
-        return self.emit(name, Type(pointer.type.dtype, pointer.type.shape), "load", pointer, *masks)
+        return self.emit(
+            name, Type(pointer.type.dtype, pointer.type.shape), "load", pointer, *masks, attribute=eviction
+        )
 
     def store(self, pointer: Value, value: Value, mask: Value | None) -> None:
         rest = (value, mask) if mask else (value,)
@@ -219,16 +223,13 @@ class Builder:
         step: int,
         initial: Sequence[Value],
         body: Callable[..., Sequence[Value]],
-        stages: int = 1,
+        **how: Any,
     ) -> tuple[Value, ...]:
-        """`body(counter, *carried)` returns the carried values for the next turn.
-
-        With `stages`, loads run that far ahead. Those that feed a `dot` follow the program's stages.
-        """
+        """`body(counter, *carried)` returns the next turn's values. `how` is for the loop's `Range`."""
         limit = self.index(f"{name}_stop", stop)
         counter = self.value(name, Type(self.index_dtype))
         carried = self.aliases(initial)
         self._counters.append(symbol(counter.name))
         block = self.nested((counter, *carried), lambda: body(self._counters[-1], *carried))
         self._counters.pop()
-        return self.append(Op("loop", (limit, *initial), self.aliases(initial), (step, stages), block))
+        return self.append(Op("loop", (limit, *initial), self.aliases(initial), Range(step, **how), block))

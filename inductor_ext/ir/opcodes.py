@@ -44,10 +44,15 @@ OPCODES: dict[str, Effects] = {
     "finished": PURE,  # (accumulator) -> the same, once every `dot` so far has ended
     "reduce": ORDERED,  # (tiles; dimension) -> them merged along it by the body, which takes scalars
     "assert": LASTING,  # (condition; message)
-    "load": _READS,  # (pointer, [mask]) -> the elements, zero where masked
+    "load": _READS,  # (pointer, [mask]; eviction policy) -> the elements, zero where masked
     "store": _WRITES,  # (pointer, value, [mask])
+    "transpose": PURE,  # (tile) -> it with rows and columns exchanged
+    "box_load": ORDERED,  # (descriptor, at) -> its block there, zero past the edges
+    "box_store": LASTING,  # (descriptor, tile, at)
+    "prefetch": LASTING,  # (pointer, mask): each line is on its way to L2
+    "await_predecessor": LASTING,  # (): the kernel before has ended, and the one after may start
     "when": ORDERED,  # (condition, initial values) -> what the body yields if it runs, and else those
-    "loop": ORDERED,  # (stop, initial values; step, stages) -> what the body yielded last
+    "loop": ORDERED,  # (stop, initial values; Range) -> what the body yielded last
     # The rest are explicit about shared memory, asynchronous work and waiting.
     "barrier": ORDERED,  # (what it guards, [mbarriers, slot, phase]; Barrier) -> the same, with no copy
     "allocate": ORDERED,  # () -> a buffer in shared memory

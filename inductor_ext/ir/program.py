@@ -50,6 +50,20 @@ class Bound:
 
 
 @dataclass(frozen=True)
+class Range:
+    step: int
+    stages: int = 1
+    """Loads run this far ahead. Those that feed a `dot` follow the program's stages."""
+    flatten: bool = False
+    """The loop within is pipelined across this one's turns."""
+
+    def __str__(self) -> str:
+        return (
+            f"step {self.step}" + f", {self.stages} stages" * (self.stages > 1) + ", flattened" * self.flatten
+        )
+
+
+@dataclass(frozen=True)
 class Barrier:
     """Result i of a barrier is its operand i, once it is safe to use."""
 

@@ -17,43 +17,26 @@ from sympy import Expr, Symbol
 
 from inductor_ext.ir import explicit, walker
 from inductor_ext.ir.explicit import SLOT, Partition, Ring
+from inductor_ext.ir.partials import Partial
 from inductor_ext.ir.program import Barrier, Bound, MmaLayout, Program, Type, Value
 from inductor_ext.ir.tiles import Frame, Point, Tiles
 from inductor_ext.ir.tiling import MMA_DEPTH_BITS, MatmulTiling, Steps
-from inductor_ext.region.dtypes import INT32
 from inductor_ext.region.index import Remainder, ceiling, symbol
-from inductor_ext.region.region import Region
-from inductor_ext.region.values import Load, Store
+from inductor_ext.region.values import Store
 from inductor_ext.transforms.descriptors import Descriptor, describe_access, operand_descriptors
-from inductor_ext.transforms.nest import Branch, Loop, nest_of, walk
-from schedules.hopper import PRODUCER_REGISTERS, RingSchedule
+from inductor_ext.transforms.nest import Branch, Loop, nest_of
+from schedules.persistent import PRODUCER_REGISTERS, RingSchedule
 
 
-def refusal(region: Region, once_copied: bool = False) -> str | None:
-    """Why the ring cannot take a nest, if it cannot. `once_copied`, TMA can load any operand."""
-    for loop in (loop for branch in nest_of(region) for loop in walk(branch.loops)):
-        if loop.inner or loop.stores or loop.ends:
-            return "it has a loop within a loop, or one whose bounds move"
-        if loop.dots and loop.statistics:
-            return "a statistic reads the operand, which never reaches registers"
-        for dot in loop.dots.values():
-            if not all(isinstance(region.values[operand], Load) for operand in (dot.left, dot.right)):
-                return "an operand is computed"
-            if region.space.unproved(dot.mask) or not (once_copied or all(operand_descriptors(region, dot))):
-                return "an operand is not a box of whole, aligned vectors"
-    return walker.refusal(region)
-
-
-def build_ring(region: Region, schedule: RingSchedule, wide: bool) -> Program:
-    return _RingWalker(MatmulTiling(Frame(region, wide), schedule), schedule).build(schedule.tile.warps)
+def build_ring(frame: Frame, schedule: RingSchedule) -> Program:
+    return _RingWalker(MatmulTiling(frame, schedule), schedule).build()
 
 
 @dataclass(frozen=True)
 class _Copy:
     """A tile that TMA moves, between a tensor and the slots of a buffer."""
 
-    descriptor: Descriptor
-    argument: Value
+    descriptor: Value
     buffer: Value
 
 
@@ -64,7 +47,6 @@ class _RingWalker(walker.Walker):
         loops = [loop for branch in nest_of(region) for loop in branch.loops if loop.dots]
         self._tiles = self._count("tiles")
         self._steps = {axis: self._count(f"steps_{axis}") for axis in dict.fromkeys(x.axis for x in loops)}
-        self._copies: list[_Copy] = []
         self._buffers: dict[tuple[str, Type], Value] = {}
         self._stages = {loop: self._declare_stage(loop) for loop in loops}
         staged = [self._declare_staging(branch) for branch in nest_of(region)]
@@ -74,7 +56,7 @@ class _RingWalker(walker.Walker):
         self._full, self._empty = (
             explicit.mbarriers(builder, name, tile.stages) for name in ("full", "empty")
         )
-        self._depth = MMA_DEPTH_BITS // self._copies[0].buffer.type.dtype.bits
+        self._depth = MMA_DEPTH_BITS // self._stages[loops[0]][0].buffer.type.dtype.bits
         self._position: Ring
         self._latest: dict[Value, Value] = {}
         """Within a tile, the name that each buffer has had since the last wait for it."""
@@ -84,15 +66,12 @@ class _RingWalker(walker.Walker):
 
     def _declare(self, name: str, descriptor: Descriptor, block: dict[Symbol, int], slots: int) -> _Copy:
         """A descriptor as an argument. Loops and branches take turns in the buffer of that name."""
-        dtype, shape = (
-            self.region.tensors[descriptor.tensor].dtype,
-            tuple(block.get(x, 1) for x in descriptor.axes),
-        )
-        argument = self.builder.argument(f"{name}_desc", Type(dtype, shape, storage="descriptor"))
-        if (name, argument.type) not in self._buffers:
-            self._buffers[name, argument.type] = explicit.allocate(self.builder, name, dtype, (slots, *shape))
-        self._copies.append(_Copy(descriptor, argument, self._buffers[name, argument.type]))
-        return self._copies[-1]
+        argument = self.frame.declare(name, descriptor, block)
+        if (name, type := argument.type) not in self._buffers:
+            self._buffers[name, type] = explicit.allocate(
+                self.builder, name, type.dtype, (slots, *type.shape)
+            )
+        return _Copy(argument, self._buffers[name, type])
 
     def _declare_stage(self, loop: Loop) -> list[_Copy]:
         """The left operand, and then each product's right one."""
@@ -114,19 +93,16 @@ class _RingWalker(walker.Walker):
                 staged[store] = self._declare(f"y{len(staged)}", descriptor, block, self._schedule.staging)
         return staged
 
-    def build(self, warps: int) -> Program:
+    def build(self) -> Program:
         tile = self._schedule.tile
         return replace(
-            super().build(warps),
-            stages=tile.stages,
+            super().build(),
             layout=MmaLayout(self.tiling.slices.width, self._depth),
             most_programs=self._schedule.programs,
             counts=(
                 self.tiling.blocks,
                 *(ceiling(self.region.extents[x], tile.block_k) for x in self._steps),
             ),
-            descriptors=tuple(copy.descriptor for copy in self._copies),
-            uses_wgmma=True,
         )
 
     def start(self) -> None:
@@ -162,8 +138,7 @@ class _RingWalker(walker.Walker):
         return results
 
     def _coordinates(self, copy: _Copy, corner: Point) -> list[Value]:
-        starts = (self.builder.index(f"first_{axis}", corner[axis]) for axis in copy.descriptor.axes)
-        return [copy.argument, *(self.builder.cast(start, INT32, start.name) for start in starts)]
+        return [copy.descriptor, *self.frame.box_at(copy.descriptor, corner)]
 
     def _produce(self) -> list[Value]:
         def load_tile(branch: Branch, corner: Point) -> None:
@@ -180,7 +155,7 @@ class _RingWalker(walker.Walker):
         full, *buffers = explicit.wait(
             builder, self._empty, here.slot, drained, self._full, *(x.buffer for x in stage)
         )
-        stage_bytes = sum(x.argument.type.dtype.bytes(math.prod(x.argument.type.shape)) for x in stage)
+        stage_bytes = sum(x.descriptor.type.dtype.bytes(math.prod(x.descriptor.type.shape)) for x in stage)
         builder.effect("expect", full, here.slot, attribute=stage_bytes)
         corner = corner | {loop.axis: step * self._schedule.tile.block_k}
         for copy, buffer in zip(stage, buffers, strict=True):
@@ -192,11 +167,10 @@ class _RingWalker(walker.Walker):
         staging = list(dict.fromkeys(copy.buffer for copy in self._staged.values()))
         return explicit.barrier(self.builder, Barrier("store_wait", 0), *staging) if staging else ()
 
-    def accumulate(self, loop: Loop, steps: Steps, scope: Tiles) -> None:
+    def accumulate(self, loop: Loop, steps: Steps, scope: Tiles) -> list[Partial]:
         """One step's MMAs stay in flight, so each step hands back the stage of the step before it."""
         if not loop.dots:
-            super().accumulate(loop, steps, scope)
-            return
+            return super().accumulate(loop, steps, scope)
         builder, (left, *rights), empty = (
             self.builder,
             self._stages[loop],
@@ -209,13 +183,16 @@ class _RingWalker(walker.Walker):
             builder.effect("arrive", results[-1], builder.cast(behind, SLOT.dtype, "behind"), *condition)
             return results
 
+        def is_along_axis(copy: _Copy) -> bool:
+            return self.frame.descriptors[copy.descriptor].axes[-1] == loop.axis
+
         def multiply(step: Expr, here: Ring, *totals: Value) -> Sequence[Value]:
             a, *bs = explicit.wait(
                 builder, self._full, here.slot, here.phase, *(x.buffer for x in (left, *rights))
             )
             running = []
             for right, b, total in zip(rights, bs, totals, strict=True):
-                transposed = left.descriptor.axes[-1] != loop.axis, right.descriptor.axes[-1] == loop.axis
+                transposed = not is_along_axis(left), is_along_axis(right)
                 running.append(
                     builder.emit("acc", total.type, "mma", a, b, here.slot, total, attribute=transposed)
                 )
@@ -226,6 +203,7 @@ class _RingWalker(walker.Walker):
         running = self._each_step(loop, multiply, *(self.initial_total(x, scope) for x in loop.dots.values()))
         *totals, self._latest[self._empty] = release(running, self._position, 0)
         scope.known.update(zip(loop.dots, totals, strict=True))
+        return []
 
     def zeros(self, type: Type) -> Value:
         return self.builder.emit("acc", type, "accumulator", attribute=MmaLayout(type.shape[1], self._depth))

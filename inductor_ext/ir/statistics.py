@@ -40,16 +40,16 @@ class Statistics:
             return self._summarised(state, reduce, tiles)
         return partials.merged(self._builder, [state, tiles.lanes_of(reduce)])
 
-    def finished(self, statistics: Sequence[Statistic], states: Sequence[Partial]) -> dict[int, Value]:
+    def finished(self, statistics: Sequence[Statistic], states: Sequence[Partial]) -> list[Partial]:
         """After a loop. All that is left to merge shares one trip across the threads."""
         if any(is_summarised(each.reduce) for each in statistics):
             pairs = zip(statistics, states, strict=True)
             states = [
                 state if is_summarised(each.reduce) else self._condensed(state) for each, state in pairs
             ]
-        return self._results(statistics, self._across_lanes(states))
+        return self._of_rows(self._across_lanes(states))
 
-    def of_slices(self, statistics: Sequence[Statistic], slices: Sequence[Tiles]) -> dict[int, Value]:
+    def of_slices(self, statistics: Sequence[Statistic], slices: Sequence[Tiles]) -> list[Partial]:
         builder = self._builder
         cheap, costly = ([x for x in statistics if is_summarised(x.reduce) == flag] for flag in (False, True))
         states = self._across_lanes(
@@ -58,12 +58,15 @@ class Statistics:
         for each in costly:
             elements = [self._elements(tiles, each.reduce, tiles.shape) for tiles in slices]
             states.append(partials.summarise(builder, each.reduce.combiner, elements, 1))
-        return self._results(cheap + costly, states)
+        finished = self._of_rows(states)
+        return [finished[(cheap + costly).index(each)] for each in statistics]
 
-    def _results(self, statistics: Sequence[Statistic], states: list[Partial]) -> dict[int, Value]:
+    def _of_rows(self, states: list[Partial]) -> list[Partial]:
         """The statistics of a block's only row are scalars, so that none has a layout to convert."""
         shape = (self._height, 1) if self._height > 1 else ()
-        return {i: self._builder.reshape(value, shape) for i, value in fields_of(statistics, states).items()}
+        return partials.regrouped(
+            [self._builder.reshape(x, shape) for x in partials.flattened(states)], states
+        )
 
     def _across_lanes(self, states: Sequence[Partial]) -> list[Partial]:
         if self._region.invariant:

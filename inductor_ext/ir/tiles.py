@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from sympy import Expr, Symbol
@@ -26,6 +26,8 @@ from inductor_ext.region.values import (
     Swap,
     is_accumulation,
 )
+from inductor_ext.transforms.descriptors import Descriptor
+from inductor_ext.transforms.online import in_fewest_passes
 
 Point = dict[Symbol, Expr]
 
@@ -33,8 +35,9 @@ Point = dict[Symbol, Expr]
 class Frame:
     """A kernel under construction, with its parameters declared."""
 
-    def __init__(self, region: Region, wide: bool) -> None:
-        self.region, self.builder = region, Builder(INT64 if wide else INT32)
+    def __init__(self, region: Region, wide: bool, dependent: bool) -> None:
+        """Indices are `wide` if they need 64 bits. A `dependent` kernel starts before the last has ended."""
+        self.region, self.dependent, self.builder = region, dependent, Builder(INT64 if wide else INT32)
         self.inputs, self.outputs = (
             [self.builder.argument(f"{name}{i}", Type(x.dtype, pointer=True)) for i, x in enumerate(tensors)]
             for name, tensors in (("in", region.inputs), ("out", region.outputs))
@@ -42,6 +45,32 @@ class Frame:
         for size in region.size_symbols:
             self.builder.argument(size.name, Type(self.builder.index_dtype))
         self.subscripts = {x.name: i for i, x in enumerate(region.values) if isinstance(x, Subscript)}
+        self.descriptors: dict[Value, Descriptor] = {}
+
+    def online(self) -> "Frame":
+        """For the same region in the fewest passes."""
+        return Frame(in_fewest_passes(self.region), self.builder.index_dtype == INT64, self.dependent)
+
+    def declare(self, name: str, descriptor: Descriptor, block: Mapping[Symbol, int]) -> Value:
+        """A descriptor as one more parameter, for blocks of these extents."""
+        shape = tuple(block.get(axis, 1) for axis in descriptor.axes)
+        type = Type(self.region.tensors[descriptor.tensor].dtype, shape, storage="descriptor")
+        argument = self.builder.argument(f"{name}_desc", type)
+        self.descriptors[argument] = descriptor
+        return argument
+
+    def box_at(self, descriptor: Value, corner: Point) -> list[Value]:
+        """The coordinates of a descriptor's block."""
+        starts = (self.builder.index(f"first_{x}", corner[x]) for x in self.descriptors[descriptor].axes)
+        return [self.builder.cast(start, INT32, start.name) for start in starts]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Where a loop's ends are peeled off: the conditions that then hold, within bounds of its own."""
+
+    conditions: frozenset[Within]
+    bounds: tuple[Bound, ...] = ()
 
 
 @dataclass(eq=False)
@@ -55,11 +84,13 @@ class Tiles:
     reach: Point
     """What the coordinates stay below, which decides the masks."""
     shape: Shape = ()
-    unmasked: Symbol | None = None
-    """An axis whose edge the tile is known not to cross."""
+    edge: Edge | None = None
     spread: Symbol | None = None
     """A vector along this axis is loaded at the tile's shape, so that each thread reads its elements from
     the cache instead of getting them through shared memory."""
+    slices: Sequence["Tiles"] = ()
+    """If it is a slice of a tile: all of them, in order."""
+    eviction: Mapping[Load, str] = field(default_factory=dict)
     known: collections.ChainMap[int, Value] = field(default_factory=collections.ChainMap)
 
     def within(self, axis: Symbol, start: Expr, index: Expr, reach: Expr, shape: Shape) -> "Tiles":
@@ -113,6 +144,8 @@ class Tiles:
                 return builder.apply(op, *map(self.value, args))
             case Subscript():
                 return self._checked(value)
+            case Swap(_, (source,), _, distance) if distance >= self.shape[1]:
+                return self.slices[self.slices.index(self) ^ distance // self.shape[1]].value(source)
             case Swap(dtype, (source,), _, distance):
                 return builder.emit(
                     "swapped", Type(dtype, self.shape), "swap", self.value(source), attribute=distance
@@ -156,9 +189,10 @@ class Tiles:
 
     def mask(self, name: str, mask: Iterable[Within]) -> Value | None:
         """Only the bounds that some lane could break."""
-        bounds = []
+        bounds: list[Bound] = []
         for condition in mask:
-            if condition.index == self.unmasked and not condition.extent.has(*self.frame.subscripts):
+            if self.edge and condition in self.edge.conditions:
+                bounds += self.edge.bounds
                 continue
             if not self._space.nonnegative(condition.index):
                 bounds.append(Bound(self.at(condition.index), None))
@@ -179,8 +213,16 @@ class Tiles:
         return builder.broadcast(operand, self.shape)
 
     def _load(self, load: Load, name: str, shape: Shape) -> Value:
+        return self._builder.load(name, *self._source(load, name), shape, self.eviction.get(load))
+
+    def _source(self, load: Load, name: str) -> tuple[Value, Value | None]:
         pointer = self._builder.offset(f"{name}_ptr", self.frame.inputs[load.input], self.at(load.address))
-        return self._builder.load(name, pointer, self.mask(f"{name}_mask", load.mask), shape)
+        return pointer, self.mask(f"{name}_mask", load.mask)
+
+    def prefetch(self, load: Load) -> None:
+        builder, (pointer, mask) = self._builder, self._source(load, "ahead")
+        mask = mask or builder.constant("ahead_mask", Type(BOOL), "True")
+        builder.effect("prefetch", builder.broadcast(pointer, mask.type.shape), mask)
 
     def store(self, store: Store) -> None:
         value = self.value(store.value)

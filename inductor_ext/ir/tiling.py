@@ -1,11 +1,11 @@
 """What a schedule means for a nest: which tile a block takes, and in what steps it goes along each loop."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from sympy import Expr, Integer, Symbol
 
-from inductor_ext.ir.program import Shape
+from inductor_ext.ir.program import Program, Shape
 from inductor_ext.ir.statistics import Statistics, StatisticsByThread
 from inductor_ext.ir.tiles import Frame, Point, Tiles
 from inductor_ext.region.index import (
@@ -21,7 +21,7 @@ from inductor_ext.region.index import (
     product,
     symbol,
 )
-from inductor_ext.region.values import Store
+from inductor_ext.region.values import Load, Store
 from inductor_ext.transforms.nest import Loop, nest_of, walk
 from inductor_ext.transforms.rows import rows_of
 from schedules.matmul import SMALLEST_SIDE, MatmulSchedule
@@ -52,6 +52,9 @@ class Steps:
     backwards: bool = False
     read_backs: Sequence[Store] = ()
     awaited: bool = False
+    eviction: Mapping[Load, str] = field(default_factory=dict)
+    peeled: tuple[Expr, int] | None = None
+    """For a row of odd length: its start in memory, and the vector that its body is aligned to."""
 
 
 class Tiling:
@@ -59,10 +62,12 @@ class Tiling:
 
     spreads_vectors = False
 
-    def __init__(self, frame: Frame, height: int, slice_width: int, slices: int = 1, group: int = 1) -> None:
+    def __init__(
+        self, frame: Frame, warps: int, height: int, slice_width: int, slices: int = 1, group: int = 1
+    ) -> None:
         self.frame, self.builder, self.extents = frame, frame.builder, frame.region.extents
         self.height, self.width, self.slices = height, slice_width * slices, Steps(slice_width, held=slices)
-        self.statistics, self._group = Statistics(frame, height), group
+        self.statistics, self.warps, self._group = Statistics(frame, height), warps, group
         self.rows, nest = frame.region.rows, nest_of(frame.region)
         self.walks_rows = any(loop.axis == self.rows for branch in nest for loop in branch.loops)
         self._tiles_down = ONE if self.walks_rows else ceiling(self.extents[self.rows], height)
@@ -70,21 +75,32 @@ class Tiling:
             x: ceiling(self.extents[x.columns], self.width) if x.columns else ONE for x in nest
         }
         self._across = expand(sum(self.tiles_across.values(), ZERO))
-        self.blocks = product(
-            [*(self.extents[axis] for axis in frame.region.outer), self._tiles_down, self._across]
-        )
+        self.blocks = self.blocks_of(self._across)
+
+    def blocks_of(self, across: Expr) -> Expr:
+        return product([*(self.extents[axis] for axis in self.frame.region.outer), self._tiles_down, across])
+
+    def program(self, first_blocks: tuple[Expr, ...]) -> Program:
+        frame, body = self.frame, self.builder.finish()
+        descriptors = tuple(frame.descriptors.values())
+        return Program(body, self.blocks, self.warps, 1, descriptors=descriptors, first_blocks=first_blocks)
 
     def steps(self, loop: Loop) -> Steps:
         return Steps(self.height if loop.axis == self.rows else self.slices.width)
 
-    def position(self, block: Expr) -> tuple[Point, Expr]:
-        """A block's outer indices and first row, and its tile's number among all the branches' columns."""
-        corner, outer = {}, self.frame.region.outer
+    def position(self, block: Expr, across: Expr | None = None) -> tuple[Point, Expr]:
+        """A block's outer indices and first row, and its tile's number among so many, or all, columns."""
+        corner, outer, across = {}, self.frame.region.outer, across or self._across
         for number, axis in enumerate(outer):
-            inner = product([*(self.extents[x] for x in outer[number + 1 :]), self._tiles_down, self._across])
+            inner = product([*(self.extents[x] for x in outer[number + 1 :]), self._tiles_down, across])
             corner[axis], block = self._peel_off(axis.name, block, self.extents[axis], inner)
-        down, across = self._tile_position(block)
+        down, across = self._tile_position(block, across)
         return corner | {self.rows: down * self.height}, across
+
+    def scope(self, corner: Point) -> Tiles:
+        """Where only the outer axes are bound."""
+        region = self.frame.region
+        return Tiles(self.frame, corner, {axis: corner[axis] for axis in region.outer}, region.space.extents)
 
     def first_block(self, across: Expr) -> Expr:
         """A block whose tile has this number among the columns."""
@@ -101,9 +117,9 @@ class Tiling:
         outer, rest = Space({}).divmod(block, self.builder.let(f"blocks_per_{name}", inner))
         return self.builder.let(name, outer), self.builder.let(f"block_in_{name}", rest)
 
-    def _tile_position(self, block: Expr) -> tuple[Expr, Expr]:
+    def _tile_position(self, block: Expr, across: Expr) -> tuple[Expr, Expr]:
         """Blocks go down a band of `group` rows of tiles, column by column, and then to the next band."""
-        builder, group, down, across = self.builder, self._group, self._tiles_down, self._across
+        builder, group, down = self.builder, self._group, self._tiles_down
         if down == 1 or across == 1:
             return ZERO if down == 1 else block, ZERO if across == 1 else block
         if group == 1:
@@ -141,8 +157,17 @@ class MatmulTiling(Tiling):
     def __init__(self, frame: Frame, schedule: MatmulSchedule) -> None:
         self.schedule, tile, slices = schedule, schedule.tile, schedule.epilogue_slices
         super().__init__(
-            frame, tile.block_m, tile.block_n // schedule.accumulators // slices, slices, schedule.group_m
+            frame,
+            tile.warps,
+            tile.block_m,
+            tile.block_n // schedule.accumulators // slices,
+            slices,
+            schedule.group_m,
         )
+
+    def program(self, first_blocks: tuple[Expr, ...]) -> Program:
+        uses_wgmma = self.schedule.instruction == "wgmma"
+        return replace(super().program(first_blocks), stages=self.schedule.tile.stages, uses_wgmma=uses_wgmma)
 
     def steps(self, loop: Loop) -> Steps:
         tile, extent = self.schedule.tile, self.extents[loop.axis]
@@ -167,7 +192,9 @@ class RowTiling(Tiling):
     spreads_vectors = True
 
     def __init__(self, frame: Frame, schedule: ReductionSchedule) -> None:
-        super().__init__(frame, schedule.rows_per_block, schedule.block_columns, schedule.slices)
+        super().__init__(
+            frame, schedule.warps, schedule.rows_per_block, schedule.block_columns, schedule.slices
+        )
         self.schedule, self._rows = schedule, rows_of(frame.region)
         self.statistics = StatisticsByThread(frame, self.height, schedule.threads_per_row, schedule.vector)
 
@@ -177,11 +204,18 @@ class RowTiling(Tiling):
             return Steps(self.height, stages=schedule.stages)
         if loop.axis != rows.axis:  # The states that the pieces of a split have left.
             return Steps(next_power_of_two(int(self.extents[loop.axis])), held=1)
+        peeled = (rows.common_start, schedule.vector) if schedule.peeled else None
         if not schedule.streamed:
-            return replace(self.slices, early_loads=list(rows.streamed_loads))
+            return replace(self.slices, early_loads=list(rows.streamed_loads), peeled=peeled)
         # Going back the way it came, a pass first meets what is most likely still in L2.
         backwards = rows.passes.index(loop) % 2 == 1 and not self.frame.region.invariant
-        return Steps(schedule.block_columns, backwards=backwards, read_backs=rows.read_backs(loop))
+        return Steps(
+            schedule.block_columns,
+            backwards=backwards,
+            read_backs=rows.read_backs(loop),
+            eviction=rows.eviction(loop),
+            peeled=peeled,
+        )
 
     def store_whole(self, scope: Tiles, stores: Sequence[Store]) -> None:
         """Where a warp holds whole rows, each row's first thread stores its result, with no barrier.

@@ -64,10 +64,13 @@ def _is_mbarrier(buffer: Value, slot: Value) -> bool:
     return _is_slot(buffer, slot) and buffer.type.dtype == MBARRIER
 
 
+def _box(descriptor: Value, tile: Value, *coordinates: Value) -> bool:
+    block = Type(tile.type.dtype, tile.type.shape[-len(coordinates) :], storage="descriptor")
+    return descriptor.type == block and all(each.type == Type(INT32) for each in coordinates)
+
+
 def _copy(buffer: Value, slot: Value, descriptor: Value, *coordinates: Value) -> bool:
-    block = Type(buffer.type.dtype, buffer.type.shape[1:], storage="descriptor")
-    addressed = [each.type for each in coordinates] == [Type(INT32)] * len(block.shape)
-    return _is_slot(buffer, slot) and descriptor.type == block and addressed
+    return _is_slot(buffer, slot) and _box(descriptor, buffer, *coordinates)
 
 
 def _moves(buffer: Value, slot: Value, tile: Value) -> bool:
@@ -98,6 +101,11 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "finished": _elementwise,
     "load": lambda op: _access(op.operands[0], op.results[0], op.operands[1:]),
     "store": lambda op: _access(op.operands[0], op.operands[1], op.operands[2:]),
+    "transpose": lambda op: op.operands[0].type.shape[::-1] == op.results[0].type.shape,
+    "box_load": lambda op: _box(op.operands[0], op.results[0], *op.operands[1:]),
+    "box_store": lambda op: _box(*op.operands),
+    "prefetch": lambda op: op.operands[0].type.pointer and _fits(op.operands[1], op.operands[0].type),
+    "await_predecessor": lambda op: not op.operands,
     "loop": _carries,
     "swap": lambda op: op.operands[0].type.shape[1] >= 2 * op.attribute,
     "when": lambda op: op.operands[0].type == Type(BOOL) and _carries(op),

@@ -1,45 +1,41 @@
 """Walk a region's nest, and build its program. Matmuls, reductions and copies all come from here.
 
-Operands arrive through pointers. Another main loop overrides `accumulate`, and shares the rest.
+Operands arrive through pointers. Another main loop overrides `operands` or `accumulate`, and shares the rest.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from sympy import Expr, Integer, Symbol
 
 from inductor_ext.ir import partials
 from inductor_ext.ir.partials import Partial
+from inductor_ext.ir.peeling import Peeling
+from inductor_ext.ir.prefetch import prefetch_weights
 from inductor_ext.ir.program import Bound, Program, Type, Value
 from inductor_ext.ir.statistics import fields_of, is_summarised
-from inductor_ext.ir.tiles import Frame, Point, Tiles
+from inductor_ext.ir.tiles import Edge, Frame, Point, Tiles
 from inductor_ext.ir.tiling import MatmulTiling, RowTiling, Steps, Tiling, overhang
 from inductor_ext.region.combiners import relative_exp
 from inductor_ext.region.index import ZERO, Quotient, Space, Within, ceiling
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Dot, Load, Store, symbols_in
 from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
-from inductor_ext.transforms.online import in_fewest_passes
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule
 from schedules.reduction import ReductionSchedule
 
 
-def build_matmul(region: Region, schedule: MatmulSchedule, wide: bool) -> Program:
-    program = Walker(MatmulTiling(Frame(region, wide), schedule)).build(schedule.tile.warps)
-    return replace(program, stages=schedule.tile.stages, uses_wgmma=schedule.instruction == "wgmma")
+def build_matmul(frame: Frame, schedule: MatmulSchedule) -> Program:
+    return Walker(MatmulTiling(frame, schedule)).build()
 
 
-def build_reduction(region: Region, schedule: ReductionSchedule, wide: bool) -> Program:
-    region = in_fewest_passes(region) if schedule.streamed else region
-    return Walker(RowTiling(Frame(region, wide), schedule)).build(schedule.warps)
+def build_reduction(frame: Frame, schedule: ReductionSchedule) -> Program:
+    return Walker(RowTiling(frame.online() if schedule.streamed else frame, schedule)).build()
 
 
-def build_copy(region: Region, schedule: CopySchedule, wide: bool) -> Program:
-    return Walker(Tiling(Frame(region, wide), schedule.block_rows, schedule.block_columns)).build(
-        schedule.warps
-    )
+def build_tiles(frame: Frame, schedule: CopySchedule) -> Program:
+    return Walker(Tiling(frame, schedule.warps, schedule.block_rows, schedule.block_columns)).build()
 
 
 def refusal(region: Region) -> str | None:
@@ -57,17 +53,28 @@ def refusal(region: Region) -> str | None:
 
 class Walker:
     def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.builder, self.region = tiling, tiling.builder, tiling.frame.region
+        self.tiling, self.frame, self.builder, self.region = (
+            tiling,
+            tiling.frame,
+            tiling.builder,
+            tiling.frame.region,
+        )
         self._slices: dict[tuple[Tiles, Symbol], list[Tiles]] = {}
+        self._peelings: dict[Tiles, Peeling] = {}
         self._first_blocks: dict[Expr, None] = {}
         self._columns: Symbol | None = None
         """Those of the branch that is being built."""
 
-    def build(self, warps: int) -> Program:
+    def build(self) -> Program:
+        if self.frame.dependent:
+            self.prefetch()
+            self.builder.effect("await_predecessor")
         self.start()
-        return Program(
-            self.builder.finish(), self.tiling.blocks, warps, 1, first_blocks=tuple(self._first_blocks)
-        )
+        return self.tiling.program(tuple(self._first_blocks) or (ZERO,))
+
+    def prefetch(self) -> None:
+        if isinstance(self.tiling, MatmulTiling):
+            self.each_branch(self.builder.program_id(), functools.partial(prefetch_weights, self.tiling))
 
     def start(self) -> None:
         self.each_branch(self.builder.program_id(), self.tile)
@@ -91,9 +98,7 @@ class Walker:
 
     def tile(self, branch: Branch, corner: Point) -> Sequence[Value]:
         tiling, region, self._columns = self.tiling, self.region, branch.columns
-        scope = Tiles(
-            tiling.frame, corner, {axis: corner[axis] for axis in region.outer}, region.space.extents
-        )
+        scope = tiling.scope(corner)
         if not tiling.walks_rows:
             reach = overhang(region.extents[region.rows], tiling.height)
             scope = tiling.along(scope, region.rows, corner[region.rows], tiling.height, reach)
@@ -104,8 +109,18 @@ class Walker:
     def _run(self, loops: Sequence[Loop], scope: Tiles) -> None:
         """Each loop leaves its results in the scope."""
         for loop in loops:
-            steps = self.tiling.steps(loop)
-            (self._over_held_slices if steps.held else self.accumulate)(loop, steps, scope)
+            steps, statistics, rim = self.tiling.steps(loop), loop.statistics, None
+            if steps.peeled:
+                if scope not in self._peelings:
+                    self._peelings[scope] = Peeling(scope, loop, *steps.peeled)
+                rim = self._over_slices(loop, steps, [self._peelings[scope].rim])
+            if steps.held:
+                states = self._over_slices(loop, steps, self._slices_of(scope, loop.axis, steps))
+            else:
+                states = self.accumulate(loop, steps, scope)
+            if rim:
+                states = [partials.merged(self.builder, pair) for pair in zip(states, rim, strict=True)]
+            scope.known.update(fields_of(statistics, states) if states else {})
 
     # Slices
 
@@ -116,13 +131,20 @@ class Walker:
             whole_reach = overhang(self.region.extents[axis], count * steps.width)
             for start in (corner + number * steps.width for number in range(count)):
                 reach = start + steps.width if corner == 0 else whole_reach
-                slices.append(self.tiling.along(scope, axis, start, steps.width, reach))
+                slices.append(self._along(scope, axis, start, steps, reach))
             for position, dot in self.region.dots.items():
                 if dot.columns == axis and position in scope.known:
                     for tiles, piece in zip(slices, self.cut(scope.known[position], count), strict=True):
                         tiles.known[position] = piece
+            for tiles in slices:
+                tiles.slices = slices
             self._slices[scope, axis] = slices
         return self._slices[scope, axis]
+
+    def _along(self, scope: Tiles, axis: Symbol, start: Expr, steps: Steps, reach: Expr) -> Tiles:
+        if steps.peeled:
+            return self._peelings[scope].body(start, steps.width)
+        return self.tiling.along(scope, axis, start, steps.width, reach)
 
     def cut(self, product: Value, count: int) -> list[Value]:
         pieces = [product]
@@ -134,16 +156,15 @@ class Walker:
         assert self._columns is not None
         return self._slices_of(scope, self._columns, self.tiling.slices)
 
-    def _over_held_slices(self, loop: Loop, steps: Steps, scope: Tiles) -> None:
+    def _over_slices(self, loop: Loop, steps: Steps, slices: list[Tiles]) -> list[Partial]:
         """Every element is loaded once, and the pass's statistics are one trip across the threads."""
-        slices = self._slices_of(scope, loop.axis, steps)
         for position in (*steps.early_loads, *(store.value for store in loop.stores)):
             for tiles in slices:
                 tiles.compute_ahead([position])
         for store in loop.stores:
             for tiles in slices:
                 tiles.store(store)
-        scope.known.update(self.tiling.statistics.of_slices(loop.statistics, slices))
+        return self.tiling.statistics.of_slices(loop.statistics, slices)
 
     def _finish(self, stores: Sequence[Store], scope: Tiles) -> None:
         """The epilogue runs on one slice of the columns after another, which holds fewer registers."""
@@ -158,8 +179,11 @@ class Walker:
 
     # Loops
 
-    def accumulate(self, loop: Loop, steps: Steps, scope: Tiles) -> None:
-        """The state is an accumulator for each product, and then the fields of each statistic."""
+    def accumulate(self, loop: Loop, steps: Steps, scope: Tiles) -> list[Partial]:
+        """Run a loop, leave its products in the scope, and return its statistics of the rows.
+
+        It carries an accumulator for each product, and then the fields of each statistic.
+        """
         builder, statistics, extent = self.builder, self.tiling.statistics, self.region.extents[loop.axis]
         scope.compute_ahead(step_roots(self.region, loop.results, loop.stores))
         totals = [self.initial_total(dot, scope) for dot in loop.dots.values()]
@@ -171,8 +195,15 @@ class Walker:
         states = [statistics.initial(each.reduce, shape) for shape in shapes for each in loop.statistics]
 
         def step(start: Expr, width: int, masked: bool, *carried: Value) -> list[Value]:
-            tiles = self._step_tiles(loop, scope, start, width, overhang(extent, steps.width))
-            tiles.unmasked = None if masked else loop.axis
+            reach = overhang(extent, steps.width)
+            if loop.dots:
+                # The index gets no name, so that what is fixed in an operand's address can leave the loop.
+                index = start + builder.lanes(f"a_{loop.axis}", width, 1)
+                tiles = scope.within(loop.axis, start, index, reach, self.tiling.shape(width))
+                tiles.edge = None if masked else Edge(self._edges(loop.axis))
+            else:
+                tiles = self._along(scope, loop.axis, start, steps, reach)
+                tiles.eviction = steps.eviction
             before = partials.regrouped(carried[len(totals) :], states)
             return self._step(loop, steps, scope, tiles, carried[: len(totals)], before)
 
@@ -186,7 +217,7 @@ class Walker:
         results: Sequence[Value] = [*totals, *partials.flattened(states)]
         if stop != 0:
             results = builder.loop(
-                f"first_{loop.axis}", stop - first, steps.width, results, turn, steps.stages
+                f"first_{loop.axis}", stop - first, steps.width, results, turn, stages=steps.stages
             )
         if steps.tail:
             results = step(stop, steps.tail, True, *results)
@@ -194,11 +225,11 @@ class Walker:
         scope.known.update(zip(loop.dots, results, strict=False))
         states = partials.regrouped(results[len(totals) :], states)
         if not down_rows:
-            scope.known.update(statistics.finished(loop.statistics, states))
-            return
+            return statistics.finished(loop.statistics, states)
         sums = iter(partials.reduce(builder, states, 0))
         for tiles in self._column_slices(scope):
             tiles.known.update(fields_of(loop.statistics, [next(sums) for _ in loop.statistics]))
+        return []
 
     def initial_total(self, dot: Dot, scope: Tiles) -> Value:
         if dot.addend is not None:
@@ -208,6 +239,11 @@ class Walker:
 
     def zeros(self, type: Type) -> Value:
         return self.builder.constant("acc", type, "0")
+
+    def _edges(self, axis: Symbol) -> frozenset[Within]:
+        """The conditions that hold wherever an index is within its axis."""
+        masks = (getattr(part, "mask", ()) for part in (*self.region.values, *self.region.stores))
+        return frozenset(x for mask in masks for x in mask if x.index == axis and self.region.space.holds(x))
 
     def _bounds(self, loop: Loop, steps: Steps, scope: Tiles) -> tuple[Expr, Expr]:
         """The start of the first step that any row of the tile needs, and the end of the last."""
@@ -225,13 +261,6 @@ class Walker:
         start = builder.extreme("start", "maximum", ZERO, *(furthest(each, -1) for each in loop.starts))
         stop = builder.extreme("stop", "minimum", extent, *(furthest(each, 1) for each in loop.ends))
         return builder.let("start", Quotient(start, Integer(steps.width)) * steps.width), stop
-
-    def _step_tiles(self, loop: Loop, scope: Tiles, start: Expr, width: int, reach: Expr) -> Tiles:
-        if not loop.dots:
-            return self.tiling.along(scope, loop.axis, start, width, reach)
-        # The index gets no name, so that what is fixed in an operand's address can leave the loop.
-        index = start + self.builder.lanes(f"a_{loop.axis}", width, 1)
-        return scope.within(loop.axis, start, index, reach, self.tiling.shape(width))
 
     def _step(
         self,
@@ -256,7 +285,7 @@ class Walker:
                 old, new = (fields_of(loop.statistics, states)[dot.peak] for states in (before, after))
                 tiles.known[dot.peak] = new
                 total = builder.apply("mul", total, relative_exp(builder.apply, old, new), name="rescaled")
-            operands = self._operands(dot, scope, tiles)
+            operands = self.operands(dot, scope, tiles)
             results.append(builder.emit("acc", total.type, "dot", *operands, total, attribute=dot.tf32))
         if steps.awaited:
             results[-1] = builder.emit("acc", results[-1].type, "finished", results[-1])
@@ -270,12 +299,12 @@ class Walker:
         reach = overhang(self.region.extents[dot.columns], self.tiling.width)
         return self.tiling.along(scope, dot.columns, scope.corner[dot.columns], self.tiling.width, reach)
 
-    def _operands(self, dot: Dot, scope: Tiles, left: Tiles) -> tuple[Value, Value]:
+    def operands(self, dot: Dot, scope: Tiles, left: Tiles) -> tuple[Value, Value]:
         """A plain load gives zeros past the end of the axis, but a prologue may turn those into anything."""
         across, axis, depth = self._across(dot, scope), dot.axis, left.shape[1]
         index = left.corner[axis] + self.builder.lanes(f"b_{axis}", depth, 0)
         right = across.within(axis, left.corner[axis], index, left.reach[axis], (depth, across.shape[1]))
-        right.unmasked = left.unmasked
+        right.edge = left.edge
 
         def mask(operand: int) -> list[Within]:
             is_loaded = isinstance(self.region.values[operand], Load)

@@ -6,29 +6,25 @@ A tile here is one row folded up, with a line for each warp. Statistics that wai
 computed online, so that all of a row's meet at the one barrier.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from sympy import Expr, Symbol
 
 from inductor_ext.ir import explicit, partials
 from inductor_ext.ir.partials import Partial
-from inductor_ext.ir.program import Program, RowLayout, Shape, Type, Value
+from inductor_ext.ir.program import Program, RowLayout, Shape, Type
 from inductor_ext.ir.statistics import Statistics
 from inductor_ext.ir.tiles import Frame
 from inductor_ext.ir.tiling import RowTiling
 from inductor_ext.ir.walker import Walker
 from inductor_ext.region.index import ZERO
-from inductor_ext.region.region import Region
-from inductor_ext.transforms.nest import Statistic
-from inductor_ext.transforms.online import in_fewest_passes
 from schedules.reduction import ReductionSchedule
 
 
-def build_across_warps(region: Region, schedule: ReductionSchedule, wide: bool) -> Program:
-    tiling = _WarpTiling(Frame(in_fewest_passes(region), wide), schedule)
+def build_across_warps(frame: Frame, schedule: ReductionSchedule) -> Program:
+    tiling = _WarpTiling(frame.online(), schedule)
     tiling.statistics = _WarpStatistics(tiling.frame, height=1)
-    return replace(Walker(tiling).build(schedule.warps), layout=RowLayout(schedule.vector))
+    return replace(Walker(tiling).build(), layout=RowLayout(schedule.vector))
 
 
 class _WarpTiling(RowTiling):
@@ -43,7 +39,7 @@ class _WarpTiling(RowTiling):
 
 
 class _WarpStatistics(Statistics):
-    def _results(self, statistics: Sequence[Statistic], states: list[Partial]) -> dict[int, Value]:
+    def _of_rows(self, states: list[Partial]) -> list[Partial]:
         """A warp that lies past the row's end contributes the identity, as its padded lanes do."""
         builder, by_warp = self._builder, partials.flattened(states)
         slot = builder.constant("slot", explicit.SLOT, "0")
@@ -54,4 +50,4 @@ class _WarpStatistics(Statistics):
             builder.emit("by_warp", Type(x.type.dtype, x.type.shape[:2]), "shared_load", x, slot)
             for x in buffers
         ]
-        return super()._results(statistics, partials.reduce(builder, partials.regrouped(gathered, states), 1))
+        return super()._of_rows(partials.reduce(builder, partials.regrouped(gathered, states), 1))

@@ -23,7 +23,7 @@ _GROUPS = (32, 128)
 
 def fold_norms(workspace: Workspace) -> None:
     for norm in () if workspace.options.batch_invariant else workspace.launches:
-        with contextlib.suppress(Unsupported):
+        with workspace.attempt():
             if workspace.kind_of(norm) == "reduction" and (fold := (site := _Site(workspace, norm)).best()):
                 site.apply(fold)
 
@@ -83,7 +83,8 @@ class _Site:
     def _keeps_strategies(self, fold: Fold) -> bool:
         """A fold must not cost a matmul the main loop that was asked for."""
         strategy, launches = self._pricing.strategy, self._launches(fold).items()
-        return all(strategy(new) is strategy(self._workspace.candidate_of(node)) for node, new in launches)
+        asked_for = ((strategy(self._workspace.candidate_of(node)), new) for node, new in launches)
+        return all(strategy(new) is old for old, new in asked_for if old.on_request)
 
     def _holds_for_many_rows(self, fold: Fold) -> bool:
         if has_static_rows(fold.consumer):
@@ -98,11 +99,9 @@ class _Site:
 
     def apply(self, fold: Fold) -> None:
         workspace, before, after = self._workspace, self._launches(None), self._launches(fold)
-        for node, candidate in after.items():
-            workspace.spec(node, candidate)  # Raises before anything has changed.
         norm_us = self._pricing.plan(before[self._norm]).predicted_us
         if not (fold.handover and (producer := self._producer)):
-            self._swap(self._consumer, self._relaunch(self._consumer, fold.consumer, norm_us))
+            workspace.swap(self._consumer, self._relaunch(self._consumer, fold.consumer, norm_us))
             return
         # In the report, the producer stands for as much of the norm's time as the fold costs it.
         old_us, new_us = (self._pricing.plan(each[producer]).predicted_us for each in (before, after))
@@ -111,13 +110,9 @@ class _Site:
         consumer = fold.consumer.with_region(
             fold.handover.consumer, *results[len(before[producer].region.outputs) :]
         )
-        self._swap(self._consumer, self._relaunch(self._consumer, consumer, norm_us - share_us))
-        self._swap(producer, results)
+        workspace.swap(self._consumer, self._relaunch(self._consumer, consumer, norm_us - share_us))
+        workspace.swap(producer, results)
 
     def _relaunch(self, launch: Node, candidate: Candidate[Node], more_us: float) -> list[Node]:
         replaced_us, origins = launch.meta[INDUCTORS_US], [launch, *[self._norm] * (launch is self._consumer)]
         return self._workspace.launch(origins, candidate, inductors_us=replaced_us and replaced_us + more_us)
-
-    def _swap(self, launch: Node, results: list[Node]) -> None:
-        if old := list(launch.users):
-            self._workspace.surgeon.replace(old, [results[cast(int, each.args[1])] for each in old])

@@ -5,11 +5,18 @@ from collections.abc import Callable
 from inductor_ext.fx.matmuls import is_matmul
 from inductor_ext.plan.folding import fold_norms
 from inductor_ext.plan.matmuls.claims import take_matmuls
+from inductor_ext.plan.matmuls.split import split_products
 from inductor_ext.plan.reductions.claims import take_reductions
 from inductor_ext.plan.sharing import share_inputs
 from inductor_ext.plan.workspace import Declined, Workspace
 
-PASSES: list[Callable[[Workspace], None]] = [share_inputs, take_matmuls, take_reductions, fold_norms]
+PASSES: list[Callable[[Workspace], None]] = [
+    share_inputs,
+    take_matmuls,
+    take_reductions,
+    fold_norms,
+    split_products,
+]
 
 
 def plan(workspace: Workspace) -> list[Declined]:

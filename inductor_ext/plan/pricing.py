@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from inductor_ext.ir import ring
+from inductor_ext.ir import tma
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.region import Region
-from inductor_ext.strategies import RING, Strategy, strategies_for
+from inductor_ext.strategies import Strategy, strategies_for
 from inductor_ext.transforms.specialise import specialise
+from inductor_ext.transforms.splitting import can_split_product
 from schedules.planning import Plan, plan_ours
 from schedules.target import Target
 from schedules.units import VECTOR_BYTES
@@ -40,14 +41,16 @@ class Pricing:
         return self.strategy(candidate).describe(*as_traced(candidate), False)
 
     def plan(
-        self, candidate: Candidate, may_copy: bool = False, may_split: bool = False, rows: int | None = None
+        self, candidate: Candidate, may_copy: bool = False, may_split: bool = True, rows: int | None = None
     ) -> Plan:
         """For the traced number of rows, or for another."""
         strategy, problem, target = self.strategy(candidate), self.problem(candidate), self.target
-        if strategy.kind == "reduction":
+        if strategy.kind != "matmul":
             problem = replace(problem, rows=rows or problem.rows)
             return Plan(strategy.estimate(problem, strategy.candidates(problem, target)[0], target).us)
-        may_align = self.gluon and may_copy and min(problem.load_bytes) < VECTOR_BYTES
-        on_ring = strategy is RING or (may_align and not ring.refusal(candidate.region, once_copied=True))
-        plan = plan_ours(replace(problem, m=rows or problem.m), target, may_copy, may_split, on_ring)
+        once_copied = may_copy and min(problem.load_bytes) < VECTOR_BYTES
+        takes_tma = not (candidate.region.invariant or tma.refusal(as_traced(candidate)[0], once_copied))
+        main_loops = (("tma", "ring") if self.gluon else ("tma",)) if takes_tma else ()
+        may_split = may_split and can_split_product(candidate.region)
+        plan = plan_ours(replace(problem, m=rows or problem.m), target, may_copy, may_split, main_loops)
         return replace(plan, predicted_us=plan.predicted_us * self.slowdowns.get(candidate.region, 1))

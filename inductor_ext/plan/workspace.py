@@ -1,9 +1,10 @@
 """One attempt at planning a graph: the scratch copy that the passes edit, and what they have decided."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch.fx import Graph, Node
@@ -133,12 +134,19 @@ class Workspace:
         """Each decision sees the graph as the earlier ones have left it."""
         for node in nodes:
             if not (node._erased or node in self.declined):
-                try:
-                    decide(self, node).apply(self)
-                except (Unsupported, NothingFits) as reason:
-                    Leave([node], str(reason)).apply(self)
-                self.surgeon.erase_unused(self._fresh)  # The first launches of a decision that then failed.
-                self._fresh = []
+                with self.attempt():
+                    try:
+                        decide(self, node).apply(self)
+                    except (Unsupported, NothingFits) as reason:
+                        Leave([node], str(reason)).apply(self)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A change that may turn out to be unsupported. The launches that it has made by then are dropped."""
+        self._fresh = []
+        with contextlib.suppress(Unsupported):
+            yield
+        self.surgeon.erase_unused(self._fresh)
 
     def spec(self, anchor: Node, candidate: Candidate[Node], strategy: str | None = None) -> Spec:
         """Under the strategy that was priced. If none is named, under the preferred one."""
@@ -171,6 +179,11 @@ class Workspace:
         self._launches[node] = Launch(candidate, spec, self._origins[node], priced_as or candidate.region)
         self._fresh += outputs
         return outputs
+
+    def swap(self, launch: Node, results: Sequence[Node]) -> None:
+        """Let whatever reads a launch's outputs read these instead."""
+        if old := list(launch.users):
+            self.surgeon.replace(old, [results[cast(int, each.args[1])] for each in old])
 
     def call(self, like: Node, target: torch._ops.OpOverload, source: Node, *args: object) -> Node:
         """A new node that does part of another's work, and that later decisions may take."""

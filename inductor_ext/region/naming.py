@@ -41,6 +41,7 @@ def words_for(region: Region) -> list[str]:
     side_by_side = [f"x{len(columns)}"] * (len(columns) > 1)
     masks = (each for value in region.values if isinstance(value, Dot | Reduce) for each in value.mask)
     split = ["split"] * any(each.index.has(*region.outer) for each in masks)
+    split += ["merge"] * region.in_tiles
     scatter = ["scatter"] * any(store.subscripts for store in region.stores)
     return [*side_by_side, *split, *(telling + scatter or operations[:2])]
 

@@ -61,6 +61,8 @@ class Region:
     """No multiplication may be contracted with an addition."""
     invariant: bool = False
     """The order of a row's arithmetic, and the kernel's text, must not depend on the number of rows."""
+    in_tiles: bool = False
+    """A reduction whose blocks take tiles and not whole rows, as when it adds up a product's pieces."""
 
     def __hash__(self) -> int:
         return self._hash

@@ -1,19 +1,23 @@
-"""Faults of Hopper's asynchronous wgmma that show in a binary, and in no simulation of its text.
+"""Faults that show in a binary, and in no simulation of its text.
 
 A wgmma runs on after its instruction, until a wait retires its group. Until then it may still read its
 operands, so nothing may overwrite them. Neither Triton nor ptxas makes sure of that.
+
+A dependent kernel starts before the one ahead of it has ended. Every path has to wait before it touches
+global memory, and before it exits, or the kernel after it could overtake the one before.
 """
 
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from triton import knobs
 
 OVERWRITES_REGISTERS = "an instruction overwrites registers that a wgmma is still reading"
 REFILLS_A_STAGE = "a load overwrites a tile in shared memory that a wgmma is still reading"
 SERIALISED = "ptxas made each wgmma wait for the one before it"
+RUNS_AHEAD = "a path touches global memory, or exits, before it has waited for the kernel ahead"
 
 _FRAGMENT_REGISTERS = 4
 """A wgmma reads A from an aligned run of this many. No wider write crosses the boundary of such a run."""
@@ -26,24 +30,39 @@ _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(?P<pending>\w+)")
 _DESTINATION = re.compile(r"(?:@\S+\s+)?\S+ (?:U?P\w, )*R(?P<register>\d+)")
 _TARGET = re.compile(r"`\((\.\w+)\)")
 _NEVER_FALLS_THROUGH = re.compile(r"EXIT|BRA `")
+_WAITS_FOR_GRID = "ACQBULK"
+_MUST_WAIT = re.compile(
+    r"(?:@\S+\s+)?(?:LDG|STG|LD\b|ST\b|ATOMG|ATOM\b|REDG|RED\b|UTMA(?:LDG|STG|REDG)|UBLK(?:CP|RED)|EXIT)"
+)
+
+State = TypeVar("State")
 
 
-def wgmma_fault(compiled: Any, cubin: str) -> str | None:
-    """What is wrong with a compiled kernel's wgmmas, if anything."""
-    ptx = compiled.asm["ptx"]
-    if "wgmma.mma_async" not in ptx:
+def fault_of(compiled: Any, cubin: str) -> str | None:
+    """What is wrong with a compiled kernel, if anything."""
+    ptx, is_dependent = compiled.asm["ptx"], compiled.metadata.launch_pdl
+    has_wgmma = "wgmma.mma_async" in ptx
+    if not (has_wgmma or is_dependent):
         return None
-    if _refills_a_stage(compiled):
+    if has_wgmma and _refills_a_stage(compiled):
         return REFILLS_A_STAGE
     command = [knobs.nvidia.nvdisasm.path, "--print-code", cubin]
-    fault = fault_in_sass(subprocess.run(command, capture_output=True, text=True, check=True).stdout, ptx)
+    sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    if is_dependent and runs_ahead(sass):
+        return RUNS_AHEAD
+    fault = fault_in_sass(sass, ptx) if has_wgmma else None
     # Triton's sanitiser adds calls, beside which ptxas serialises. Such a binary need not be fast.
     return None if fault == SERIALISED and compiled.metadata.instrumentation_mode else fault
 
 
+def runs_ahead(sass: str) -> bool:
+    states = _walk(sass, False, lambda waited, instruction: waited or instruction.startswith(_WAITS_FOR_GRID))
+    return any(_MUST_WAIT.match(instruction) for instruction, waited in states if not waited)
+
+
 def fault_in_sass(sass: str, ptx: str) -> str | None:
     overlaps = False
-    for instruction, running in _walk(sass):
+    for instruction, running in _walk(sass, _Running(), _Running.after):
         if not running.fragments.isdisjoint(_written_fragments(instruction)):
             return OVERWRITES_REGISTERS
         overlaps |= bool(_WGMMA.search(instruction)) and running.any
@@ -79,8 +98,8 @@ class _Running(NamedTuple):
         return self
 
 
-def _walk(sass: str) -> Iterator[tuple[str, _Running]]:
-    """Each instruction, once for each set of wgmmas that some path reaches it with."""
+def _walk(sass: str, start: State, after: Callable[[State, str], State]) -> Iterator[tuple[str, State]]:
+    """Each instruction, once for each state that some path reaches it in."""
     instructions: list[str] = []
     labels: dict[str, int] = {}
     for line in _LINE.finditer(sass):
@@ -88,18 +107,18 @@ def _walk(sass: str) -> Iterator[tuple[str, _Running]]:
             labels[line["label"]] = len(instructions)
         else:
             instructions.append(line["instruction"])
-    seen, pending = set(), [(0, _Running())]
+    seen, pending = set(), [(0, start)]
     while pending:
-        position, running = state = pending.pop()
-        if state in seen or position == len(instructions):
+        position, state = visit = pending.pop()
+        if visit in seen or position == len(instructions):
             continue
-        seen.add(state)
+        seen.add(visit)
         instruction = instructions[position]
-        yield instruction, running
+        yield instruction, state
         successors = [labels[name] for name in _TARGET.findall(instruction) if "BRA" in instruction]
         if not _NEVER_FALLS_THROUGH.match(instruction):
             successors.append(position + 1)
-        pending += ((successor, running.after(instruction)) for successor in successors)
+        pending += ((successor, after(state, instruction)) for successor in successors)
 
 
 def _written_fragments(instruction: str) -> Sequence[int]:

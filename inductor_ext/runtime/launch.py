@@ -1,17 +1,21 @@
 """Launch a compiled kernel through Triton's C launcher, past the JIT's argument binding."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from inductor_ext.emit.source import Box, Call, Source
-from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, compile_source, shared_layout
+from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, compile_source
 from schedules.target import Chip
+
+_REMEMBERED_PLACES = 512
+"""Layers share a kernel, and each has weights of its own."""
 
 Launch = Callable[[Sequence[Any], Sequence[int]], None]
 """Runs one kernel on some tensors, given with their addresses."""
@@ -35,19 +39,42 @@ def device_launch(source: Source, chip: Chip, device: int, call: Call) -> Launch
         # Given a tensor, the launcher would ask the driver about its pointer. An address is taken as it is.
         run(grid, 1, 1, current_stream(device), function, metadata, None, None, None, *addresses, *scalars)
 
+    if not call.boxes:
+        return launch
+    run, described = _encoded_launcher(compiled), operator.itemgetter(*(box.tensor for box in call.boxes))
+
+    @functools.lru_cache(maxsize=_REMEMBERED_PLACES)
+    def encoded(addresses: tuple[int, ...]) -> list[Any]:
+        """A descriptor holds only an address, so it is right whenever that address comes again."""
+        triples = zip(call.boxes, addresses, compiled.metadata.tensordesc_meta, strict=True)
+        return [argument for triple in triples for argument in _encode(*triple)]
+
     def launch_with_descriptors(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
-        descriptors = (
-            _descriptor(box, addresses[box.tensor], tensors[box.tensor].dtype) for box in call.boxes
-        )
-        arguments = *addresses, *scalars, *descriptors
+        arguments = *addresses, *scalars, *encoded(described(addresses))
         run(grid, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
 
-    return launch_with_descriptors if call.boxes else launch
+    return launch_with_descriptors
 
 
-@functools.lru_cache(maxsize=4096)
-def _descriptor(box: Box, address: int, dtype: torch.dtype) -> TensorDescriptor:
-    """It holds an address and not the tensor, which must stay free to die."""
-    base = SimpleNamespace(data_ptr=lambda: address + box.offset * dtype.itemsize, dtype=dtype)
-    shape, strides, block = map(list, (box.shape, box.strides, box.parameter.block))
-    return TensorDescriptor(base, shape, strides, block, shared_layout(box.parameter))
+@functools.cache
+def _encoded_launcher(compiled: Any) -> Any:
+    """Triton's own encodes every descriptor at every launch. This one is given them encoded.
+
+    They are passed by value, so a CUDA graph keeps its own copy.
+    """
+    types = []
+    for type in compiled.src.signature.values():
+        rank = type.partition("]")[0].count(",") + 1
+        types += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank] if type.startswith("tensordesc") else [type]
+    signature = SimpleNamespace(signature=dict(enumerate(types)))
+    return driver.active.launcher_cls(signature, compiled.metadata._replace(tensordesc_meta=None))
+
+
+def _encode(box: Box, address: int, layout: Any) -> list[Any]:
+    item_bytes = layout["elem_size"]
+    base = SimpleNamespace(
+        data_ptr=lambda: address + box.offset * item_bytes, dtype=SimpleNamespace(itemsize=item_bytes)
+    )
+    descriptor = TensorDescriptor(base, *map(list, (box.shape, box.strides, box.parameter.block)))
+    unused = [None] * (make_tensordesc_arg.__code__.co_argcount - 2)  # Triton 3.8 has added one.
+    return make_tensordesc_arg(descriptor, layout, *unused)

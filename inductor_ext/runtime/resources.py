@@ -7,8 +7,11 @@ from typing import Any
 
 from triton import knobs
 
-from inductor_ext.runtime.hazards import wgmma_fault
+from inductor_ext.runtime.hazards import fault_of
 from schedules.units import round_up
+
+OUT_OF_TENSOR_MEMORY = "its accumulators do not fit in Blackwell's tensor memory"
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,10 @@ def read_resources(compiled: Any) -> Resources:
     declared = sum(round_up(int(size), 8) for size in re.findall(r"__local_depot\d+\[(\d+)\]", ptx))
     spill_bytes = max(_number(r"STACK:(\d+)", usage) - declared, 0)
     registers = _number(r"REG:(\d+)", usage)
-    return Resources(ptx, compiled.metadata.shared, registers, spill_bytes, wgmma_fault(compiled, cubin))
+    fault = fault_of(compiled, cubin)
+    if (compiled.metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+        fault = OUT_OF_TENSOR_MEMORY
+    return Resources(ptx, compiled.metadata.shared, registers, spill_bytes, fault)
 
 
 def _number(pattern: str, text: str) -> int:

@@ -48,15 +48,17 @@ def replacing_cache_entries() -> Iterator[None]:
         yield
 
 
-def shared_layout(parameter: Parameter) -> Any:
+def _shared_layout(parameter: Parameter) -> Any:
     """The widest swizzle that a descriptor's blocks allow."""
     return gl.NVMMASharedLayout.get_default_for(list(parameter.block), str_to_ty(parameter.type, None))
 
 
-def _type(parameter: Parameter) -> str:
+def _type(parameter: Parameter, language: str) -> str:
+    """Triton chooses a descriptor's layout itself, and Gluon is told."""
     if not parameter.block:
         return parameter.type
-    return f"tensordesc<{parameter.type}{list(parameter.block)},{shared_layout(parameter)!r}>"
+    layout = f",{_shared_layout(parameter)!r}" if language == "gluon" else ""
+    return f"tensordesc<{parameter.type}{list(parameter.block)}{layout}>"
 
 
 def load_module(text: str) -> dict[str, Any]:
@@ -75,7 +77,7 @@ def compile_source(source: Source, chip: Chip) -> Any:
         for position, parameter in enumerate(source.parameters)
         if parameter.aligned
     }
-    signature = {parameter.name: _type(parameter) for parameter in source.parameters}
+    signature = {parameter.name: _type(parameter, source.language) for parameter in source.parameters}
     return triton.compile(
         (GluonASTSource if source.language == "gluon" else ASTSource)(
             load_module(source.text)[source.name], signature, attrs=attributes
@@ -90,5 +92,6 @@ def compile_source(source: Source, chip: Chip) -> Any:
             "debug": ".device_assert(" in source.text,
             "sanitize_overflow": False,
             "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
+            **({"launch_pdl": True} if source.dependent else {}),
         },
     )

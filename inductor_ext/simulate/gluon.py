@@ -1,7 +1,6 @@
 """The part of Gluon that we emit. Arithmetic on tiles is Triton's, since layouts do not change values."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -12,51 +11,12 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.runtime import interpreter
 
-from inductor_ext.emit.source import Box
-from inductor_ext.errors import SimulationError, SyncError
+from inductor_ext.errors import SyncError
 from inductor_ext.simulate.block import Block, Timing
 from inductor_ext.simulate.interpreter import current_line, number, tile
 from inductor_ext.simulate.memory import Memory
 from inductor_ext.simulate.shared import Event, Mbarrier, Slot
-from schedules.units import VECTOR_BYTES
-
-
-class TensorMap:
-    """A TMA descriptor."""
-
-    layout = None
-
-    def __init__(self, box: Box, memory: Memory) -> None:
-        self._box, self._memory = box, memory
-        self.dtype = tl.str_to_ty(box.parameter.type, None)
-        self._item_bytes = self.dtype.primitive_bitwidth // 8
-        self._address = memory.addresses[box.tensor] + box.offset * self._item_bytes
-        self.block_type = SimpleNamespace(nbytes=math.prod(box.parameter.block) * self._item_bytes)
-        steps = [self._address, *(stride * self._item_bytes for stride in box.strides[:-1])]
-        if box.strides[-1] != 1 or any(step % VECTOR_BYTES for step in steps):
-            raise SimulationError(f"{box.parameter.name} is not aligned as TMA requires")
-
-    def _block(self, start: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-        """The address of each element, and whether it is inside the tensor."""
-        box = self._box
-        index = np.ix_(*(number(at) + np.arange(n) for at, n in zip(start, box.parameter.block, strict=True)))
-        offsets = sum(i * stride for i, stride in zip(index, box.strides, strict=True))
-        inside = ((i >= 0) & (i < extent) for i, extent in zip(index, box.shape, strict=True))
-        return self._address + np.asarray(offsets) * self._item_bytes, functools.reduce(
-            np.logical_and, inside
-        )
-
-    def load(self, start: Sequence[Any], into: np.ndarray) -> None:
-        into[...] = self._memory.load(*self._block(start), np.zeros_like(into))
-
-    def store(self, start: Sequence[Any], values: np.ndarray) -> None:
-        row_bytes = self._box.shape[-1] * self._item_bytes
-        if row_bytes % VECTOR_BYTES:
-            raise SimulationError(
-                f"{current_line()} stores rows of {row_bytes} bytes by TMA, "
-                f"which writes on to the next multiple of {VECTOR_BYTES}"
-            )
-        self._memory.store(*self._block(start), values)
+from inductor_ext.simulate.tensor_map import TensorMap
 
 
 @dataclass(frozen=True)
@@ -191,12 +151,12 @@ class Gluon:
         if number(pred):
             event, mbarrier = self._block.event("TMA load", asynchronous=True), on.mbarrier
             into.write(event)
-            source.load(start, into.data)
+            into.data[...] = source.load(start).handle.data
             self._block.start_load(lambda: mbarrier.land(into.data.nbytes, event.bit))
 
     def _tma_store(self, destination: TensorMap, start: Sequence[Any], source: Shared) -> None:
         event = self._block.event("TMA store", asynchronous=True)
-        destination.store(start, source.read(event).handle.data)
+        destination.store(start, source.read(event))
         self._block.current.stores.append(event)
 
     def _store_wait(self, pendings: int) -> None:

@@ -4,7 +4,9 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,14 +14,16 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 
+from inductor_ext.emit import assembly
 from inductor_ext.emit.source import Call, Source
 from inductor_ext.errors import SimulationError, SyncError
 from inductor_ext.runtime.toolchain import load_module
 from inductor_ext.simulate.block import Timing
-from inductor_ext.simulate.gluon import Gluon, TensorMap
+from inductor_ext.simulate.gluon import Gluon
 from inductor_ext.simulate.interpreter import current_line, interpreting, scalar
 from inductor_ext.simulate.memory import Memory, TensorMemory
 from inductor_ext.simulate.numerics import Libdevice
+from inductor_ext.simulate.tensor_map import TensorMap
 
 
 def simulate(source: Source, call: Call, tensors: Sequence[torch.Tensor], inputs: int) -> None:
@@ -35,7 +39,7 @@ def simulate(source: Source, call: Call, tensors: Sequence[torch.Tensor], inputs
 def check_synchronisation(source: Source, call: Call) -> None:
     """Run a program from each branch on memory that holds only zeros, in each extreme of timing."""
     runs, timings = [(call.scalars, first) for first in call.first_blocks], [Timing()]
-    if source.most_programs:
+    if source.counts and source.most_programs:
         # The ring wraps twice, and the second tile starts in another slot and the other phase.
         # A K that is shorter than the ring is run as well.
         sizes, (_, *steps) = call.scalars[: -len(source.counts)], call.scalars[-len(source.counts) :]
@@ -65,15 +69,22 @@ def _run(source: Source, call: Call, memory: Memory, timing: Timing, first_block
     arguments = [scalar(value, parameter.type) for value, parameter in values]
     arguments += (TensorMap(box, memory) for box in call.boxes)
 
-    def next_program(block: int, *others: int) -> None:
+    def end_program() -> None:
         gluon.next_block()
+        if memory.must_wait:
+            raise SyncError("a program exits without waiting for the kernel before this one")
+
+    def next_program(block: int, *others: int) -> None:
+        end_program()
         memory.barrier()
+        memory.must_wait = source.dependent
         builder.grid_idx = first_block + block, *others
 
     methods = _memory_methods(memory)
     methods |= {"set_grid_idx": next_program, "create_barrier": memory.barrier}
     methods |= {name: _refusing_negatives(name) for name in ("create_sdiv", "create_srem")}
-    with interpreting(methods):
+    waits: dict[str, Any] = {"gdc_wait": memory.await_predecessor, "gdc_launch_dependents": lambda: None}
+    with interpreting(methods), mock.patch.multiple(tl.extra.cuda, **waits):
         if source.language == "gluon":
             module.update(gluon.names())
         try:
@@ -81,7 +92,7 @@ def _run(source: Source, call: Call, memory: Memory, timing: Timing, first_block
         except InterpreterError as error:
             cause = error.__cause__
             raise (cause if isinstance(cause, SimulationError) else SimulationError(str(cause))) from cause
-        gluon.next_block()
+        end_program()
 
 
 def _refusing_negatives(method: str) -> Callable[..., Any]:
@@ -114,4 +125,13 @@ def _memory_methods(memory: Memory) -> dict[str, Callable[..., Any]]:
     def store(pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
         memory.store(pointers.data, spread(mask, pointers).astype(bool), spread(values, pointers))
 
-    return {"create_masked_load": load, "create_masked_store": store}
+    def inline_assembly(text: str, constraints: str, operands: list[Any], *_: Any) -> Any:
+        if text == assembly.PREFETCH.text:
+            memory.require_inside(operands[0].data[spread(operands[1], operands[0]) != 0], "prefetch")
+        elif text not in (assembly.MOVE.text, assembly.TRAP_IF_ZERO.text):
+            raise SimulationError(f"the assembly {text!r} cannot be simulated")
+        elif text == assembly.TRAP_IF_ZERO.text and not operands[0].data.all():
+            raise SimulationError("index out of bounds")
+        return SimpleNamespace(get_result=lambda _: operands[-1])
+
+    return {"create_masked_load": load, "create_masked_store": store, "create_inline_asm": inline_assembly}

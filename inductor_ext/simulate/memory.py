@@ -91,11 +91,21 @@ class Memory:
         self._names = [parameter.name for parameter in parameters if parameter.type.startswith("*")]
         self.addresses = [_middle_of_range(slot) for slot in range(len(self._names))]
         self._since_barrier: dict[tuple[int, str], list[tuple[np.ndarray, Line]]] = {}
+        self.must_wait = False
+        """The kernel before this one may still be running."""
+
+    def await_predecessor(self) -> None:
+        self.must_wait = False
+
+    def require_inside(self, addresses: np.ndarray, verb: str) -> None:
+        """For what names memory without touching it."""
 
     def barrier(self) -> None:
         self._since_barrier.clear()
 
     def _slot(self, addresses: np.ndarray, verb: str) -> int:
+        if self.must_wait:
+            raise SyncError(f"the {verb} at {current_line()} does not wait for the kernel before this one")
         slot = int(addresses[0]) >> _RANGE_BITS
         if slot >= len(self._names):
             raise SimulationError(f"{verb} out of bounds: the address belongs to no argument")
@@ -136,6 +146,10 @@ class TensorMemory(Memory):
             for slot, (parameter, tensor) in enumerate(zip(parameters, tensors, strict=False))
         ]
         self.addresses = [buffer.address for buffer in self._buffers]
+
+    def require_inside(self, addresses: np.ndarray, verb: str) -> None:
+        if addresses.size:
+            self._buffers[int(addresses[0]) >> _RANGE_BITS].offsets(addresses, verb)
 
     def _read(self, slot: int, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
         buffer = self._buffers[slot]

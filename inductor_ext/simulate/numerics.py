@@ -1,7 +1,6 @@
 """The arithmetic that Triton's interpreter lacks or does otherwise than a GPU."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,6 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
-
-from inductor_ext.emit import assembly
-from inductor_ext.errors import SimulationError
 
 _TORCH_NAMES = {"nearbyint": "round"}
 _TF32_BITS = np.uint32(0xFFFFE000)
@@ -75,19 +71,11 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
     def all_ones(type: Any) -> Any:
         return TensorHandle(~np.zeros(1, interpreter._get_np_dtype(type)), type.scalar)
 
-    def inline_assembly(text: str, constraints: str, operands: list[Any], *_: Any) -> Any:
-        if text not in (assembly.MOVE.text, assembly.TRAP_IF_ZERO.text):
-            raise SimulationError(f"the assembly {text!r} cannot be simulated")
-        if text == assembly.TRAP_IF_ZERO.text and not operands[0].data.all():
-            raise SimulationError("index out of bounds")
-        return SimpleNamespace(get_result=operands.__getitem__)
-
     return {
         "create_fp_to_ui": to_unsigned,
         "create_exp": exp,
         "create_sqrt": lambda x: TensorHandle(_approximate_sqrt(x.data), x.dtype.scalar),
         "get_all_ones_value": all_ones,
-        "create_inline_asm": inline_assembly,
         "cast_impl": cast,
         "create_fp_to_fp": cast,
         "binary_op": binary,

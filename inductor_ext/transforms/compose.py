@@ -12,8 +12,9 @@ from inductor_ext.region.candidate import Candidate, Handle
 from inductor_ext.region.index import size_symbol, symbol
 from inductor_ext.region.region import Region, Tensor
 from inductor_ext.region.scalars import Scalars
-from inductor_ext.region.values import Load, Store, Subscript, map_expressions
+from inductor_ext.region.values import Load, Store, Subscript, group_width, map_expressions
 from inductor_ext.transforms.nest import nest_of
+from inductor_ext.transforms.rows import rows_of
 
 
 class Composition(Generic[Handle]):
@@ -89,3 +90,23 @@ def side_by_side(candidates: Sequence[Candidate[Handle]]) -> Candidate[Handle]:
             raise Unsupported("the matmuls differ in more than their columns")
         joined = replace(joined, axes=tuple(dict.fromkeys(joined.axes + region.axes)))
     return whole.candidate(joined)
+
+
+def with_its_reader(
+    writer: Candidate[Handle], output: int, tensor: Handle, reduction: Candidate[Handle]
+) -> Candidate[Handle]:
+    """Elementwise work, done in the reduction that reads one of its outputs. All outputs remain."""
+    whole, [store, *more] = Composition[Handle](), [x for x in writer.region.stores if x.output == output]
+    along_rows = reduction.region.rows, rows_of(reduction.region).axis
+    first, second = (
+        whole.adopt(writer, dict(zip(store.axes, along_rows, strict=False))),
+        whole.adopt(reduction, {}),
+    )
+    is_elementwise = (
+        all(group_width(value) == 1 for value in first.values) and len(nest_of(writer.region)) == 1
+    )
+    if more or second.outer or not (is_elementwise and set(second.axes) <= set(first.axes)):
+        raise Unsupported("the reduction's rows are not those that are written")
+    stored = first.stores[writer.region.stores.index(store)]
+    whole.include(second, {tensor: stored.renumbered(whole.include(first))})
+    return whole.candidate(first)

@@ -16,7 +16,7 @@ from typing import Any
 
 from sympy import Expr, Symbol
 
-from inductor_ext.region.index import Within, expand
+from inductor_ext.region.index import Mask, Within, expand
 from inductor_ext.region.notation import spell
 from inductor_ext.region.printer import names
 from inductor_ext.region.region import Region, roots_of
@@ -42,6 +42,8 @@ class Loop:
     statistics: tuple[Statistic, ...]
     inner: tuple["Loop", ...]
     stores: tuple[Store, ...]
+    mask: Mask
+    """The conditions under which it does anything."""
     starts: tuple[Expr, ...]
     ends: tuple[Expr, ...]
     """For one row, the loop does nothing before any of the starts, or from any of the ends on."""
@@ -81,7 +83,9 @@ def nest_of(region: Region) -> tuple[Branch, ...]:
     for store in region.stores:
         axis = store.axes[-1]
         # A block that holds whole rows writes them in a loop, like the loops that read them.
-        in_a_loop = len(store.axes) == 2 and (axis in looped or region.kind == "reduction")
+        in_a_loop = len(store.axes) == 2 and (
+            axis in looped or (region.kind == "reduction" and not region.in_tiles)
+        )
         if axis != region.rows and not in_a_loop:
             tile_columns[axis] = None
 
@@ -162,7 +166,7 @@ def _loop(
     shared = [each for each in parts[0].mask if all(each in part.mask for part in parts)]
     ranges = [found for each in shared if (found := _range(region, each, axis, bound))]
     starts, ends = (tuple(each[side] for each in ranges) for side in (0, 1))
-    return Loop(axis, dots, tuple(statistics.values()), inner, last_stores, starts, ends)
+    return Loop(axis, dots, tuple(statistics.values()), inner, last_stores, tuple(shared), starts, ends)
 
 
 def _range(region: Region, condition: Within, axis: Symbol, bound: set[Symbol]) -> tuple[Expr, Expr] | None:

@@ -17,7 +17,7 @@ from inductor_ext.transforms.rows import rows_of
 from schedules.copy import Copy
 from schedules.invariant import NOMINAL_ROWS
 from schedules.matmul import Epilogue, Matmul, Prologue
-from schedules.reduction import Reduction
+from schedules.reduction import SHORTEST_PEELED_ROW, Reduction
 from schedules.units import next_power_of_two
 
 
@@ -99,6 +99,7 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
         prologue=_describe_prologue(region, nest[0], extent),
         accumulators=accumulators,
         group_n=max(map(group_width, region.values)),
+        reduced_n=max(group_width(value) if isinstance(value, Reduce) else 1 for value in region.values),
         awaited=any(_passes_through_registers(region, dot.left) for dot in dots),
     )
 
@@ -190,14 +191,24 @@ def _elements(tensor: Tensor) -> float:
     return math.prod(map(int, tensor.shape)) if static else math.inf
 
 
-def describe_copy(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Copy:
-    extent, [store] = extents(region, sizes, rounded), region.stores
-    rows, columns = (extent[axis] for axis in store.axes)
-    return Copy(rows, columns, 2 * region.tensor_of(store).dtype.bytes(math.prod(extent.values())))
+def describe_tiles(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Copy:
+    extent = extents(region, sizes, rounded)
+    columns = sum(extent[branch.columns] for branch in nest_of(region))
+    spans = [
+        *(span for value, span in zip(region.values, region.spans, strict=True) if isinstance(value, Load))
+    ]
+    spans += (frozenset((*region.outer, *store.axes)) for store in region.stores)
+    moved_bytes = sum(
+        region.tensor_of(access).dtype.bytes(math.prod(extent[axis] for axis in span))
+        for access, span in zip(region.accesses, spans, strict=True)
+    )
+    return Copy(extent[region.rows], columns, moved_bytes, max(map(group_width, region.values)))
 
 
 @functools.lru_cache(maxsize=4096)
-def describe_reduction(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Reduction:
+def describe_reduction(
+    region: Region, sizes: tuple[int, ...], rounded: bool = False, may_peel: bool = True
+) -> Reduction:
     extent, rows = extents(region, sizes, rounded), rows_of(region)
     tiles: list[Load | Store] = [*rows.streamed_loads.values(), *rows.whole_stores]
 
@@ -209,16 +220,21 @@ def describe_reduction(region: Region, sizes: tuple[int, ...], rounded: bool = F
 
     across_rows = contiguous_bytes(region.rows) > contiguous_bytes(rows.axis)
     contiguous = region.rows if across_rows else rows.axis
+    vector = max((vector_width(region, tile, (contiguous,)) for tile in tiles), default=1)
+    whole_vector = max((region.tensor_of(tile).dtype.vector for tile in tiles), default=1)
+    is_long = extent[rows.axis] >= SHORTEST_PEELED_ROW and not (region.invariant or rows.column_sums)
+    peeled = may_peel and is_long and vector < whole_vector and rows.common_start is not None
     return Reduction(
         rows=extent[region.rows],
         columns=extent[rows.axis],
         read_bytes=sum(map(item_bytes, rows.streamed_loads.values())),
         write_bytes=sum(map(item_bytes, rows.whole_stores)),
         item_bytes=min(map(item_bytes, tiles), default=4),
-        vector=max((vector_width(region, tile, (contiguous,)) for tile in tiles), default=1),
+        vector=whole_vector if peeled else vector,
         across_rows=across_rows,
         held=rows.held(),
         passes=len(rows_of(in_fewest_passes(region)).passes),
         column_sums=rows.column_sums,
         splits=_batch(region, extent),
+        peeled=peeled,
     )

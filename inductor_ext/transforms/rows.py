@@ -2,8 +2,9 @@
 
 import functools
 
-from sympy import Symbol
+from sympy import Expr, Symbol
 
+from inductor_ext.region.index import expand
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Load, Reduce, Store, is_accumulation, symbols_in
 from inductor_ext.transforms.nest import Loop, nest_of, step_roots, walk
@@ -30,15 +31,38 @@ class Rows:
         values = enumerate(self._region.values)
         return {i: value for i, value in values if isinstance(value, Load) and self._is_for_each_element(i)}
 
+    @functools.cached_property
+    def common_start(self) -> Expr | None:
+        """Where a row starts, if all that lies along it is contiguous from there in aligned tensors."""
+        region = self._region
+        accesses = [access for access in region.accesses if access.address.has(self.axis)]
+        starts = {expand(access.address - self.axis) for access in accesses}
+        if len(starts) != 1 or not all(region.tensor_of(access).aligned for access in accesses):
+            return None
+        [start] = starts
+        is_known = start.free_symbols <= {region.rows, *region.outer, *region.size_symbols}
+        return start if is_known and region.space.nonnegative(start) else None
+
+    def eviction(self, loop: Loop) -> dict[Load, str]:
+        """Where a row is read more than once, the cache should keep it until the last time, and no longer."""
+        later = {
+            x
+            for each in self.passes[self.passes.index(loop) + 1 :]
+            for x in self._read(each, self.read_backs(each))
+        }
+        loads = self.streamed_loads.items() if len(self.passes) > 1 else ()
+        return {load: "evict_last" if position in later else "evict_first" for position, load in loads}
+
+    def _read(self, loop: Loop, read_backs: list[Store]) -> set[int]:
+        given = [store.value for store in read_backs]
+        needed = self._region.needed_for(step_roots(self._region, loop.results, loop.stores), False, given)
+        return {*given, *self.streamed_loads}.intersection(needed)
+
     def read_backs(self, loop: Loop) -> list[Store]:
         """Earlier passes' stores that a pass should load, since what they came from is more to read."""
-        region = self._region
 
         def read_bits(stores: list[Store]) -> int:
-            given = [store.value for store in stores]
-            roots = step_roots(region, loop.results, loop.stores)
-            read = {*given, *self.streamed_loads}.intersection(region.needed_for(roots, False, given))
-            return sum(region.values[position].dtype.bits for position in read)
+            return sum(self._region.values[position].dtype.bits for position in self._read(loop, stores))
 
         chosen: list[Store] = []
         for store in (store for each in self.passes[: self.passes.index(loop)] for store in each.stores):

@@ -4,6 +4,7 @@ Pieces never meet through atomics. Each stores its partial state, and a later la
 fixed order, so that the same call gives the same bits.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,12 +20,10 @@ from inductor_ext.region.values import (
     Load,
     Reduce,
     Store,
-    Subscript,
-    Swap,
     Value,
-    is_accumulation,
     map_indices,
 )
+from inductor_ext.transforms.nest import nest_of, step_roots, walk
 
 
 @dataclass(frozen=True)
@@ -87,69 +86,74 @@ class TwoStages:
 
 
 def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
-    """For a region whose accumulations all run along one axis, none waiting for another.
+    """For a region whose accumulations along the axis do not wait for each other.
 
     softmax(x)  ->  (peaks, totals) of each piece;  merge them all, and normalise this piece
     a @ b + c   ->  the product of each piece;      add them up, and add c
     """
-    accumulations = {i for i, value in enumerate(region.values) if is_accumulation(value)}
-    early = [
-        x for x in region.stores if axis in x.axes and accumulations.isdisjoint(region.needed_for(x.args))
-    ]
+    along = _accumulations_along(region, axis)
+    early = [x for x in region.stores if axis in x.axes and along.isdisjoint(region.needed_for(x.args))]
     late = [store for store in region.stores if store not in early]
     first, part = _with_stores(region, early), region.fresh_axis("part")
     whole = Space(region.extents | {part: Integer(pieces.count)})
+    partials: dict[Value, tuple[Tensor, Expr]] = {}
+    scalars = Scalars()
 
-    partials: list[Tensor] = []
-    scalars, loaded = Scalars(), dict[Value, int]()
-
-    def partial(state: Dot | Reduce) -> int:
-        """Let the first stage store one field of a state, and the second load it."""
+    def load(state: Dot | Reduce, piece: Expr) -> int:
+        """One piece's share of one field of a state, which the first stage is made to store."""
         nonlocal first
-        if state not in loaded:
-            axes = (region.rows, state.columns) if isinstance(state, Dot) else (region.rows,)
-            space = Space({each: region.extents[each] for each in (*region.outer, *axes)})
-            tensor = Tensor(state.dtype, shape := tuple(space.extents.values()), contiguous_strides(shape))
-            address = space.linearize(space.index, tensor.strides)
-            store = Store(len(first.outputs), len(first.values), axes, address, space.edges(axes))
-            first = replace(
-                first,
-                outputs=(*first.outputs, tensor),
-                values=(*first.values, state),
-                stores=(*first.stores, store),
-            )
-            tensor, address = pieces.stacked(tensor, address, part)
-            loaded[state] = scalars.add(
-                Load(state.dtype, len(region.inputs) + len(partials), address, whole.edges((part, *axes)))
-            )
-            partials.append(tensor)
-        return loaded[state]
+        axes = (region.rows, state.columns) if isinstance(state, Dot) else (region.rows,)
+        if state not in partials:
+            first = _also_storing(first, state, axes)
+            partials[state] = pieces.stacked(first.outputs[-1], first.stores[-1].address, part)
+        position, address = len(region.inputs) + list(partials).index(state), partials[state][1]
+        mask = whole.edges((part, *axes) if piece == part else axes)
+        return scalars.add(Load(state.dtype, position, expand(address.xreplace({part: piece})), mask))
 
     def merged(position: int, _: Value) -> int | None:
         match value := region.values[position]:
-            case Dot():
-                combiner, field, fields = "sum", 0, [partial(value)]
-            case Reduce():
-                combiner, field, fields = (
-                    value.combiner,
-                    value.field,
-                    list(map(partial, _fields(region, value))),
+            case Dot() if position in along:  # A tile has no third axis, so the pieces are added one by one.
+                shares = (load(value, Integer(piece)) for piece in range(pieces.count))
+                return functools.reduce(functools.partial(scalars.apply, "add"), shares)
+            case Reduce() if position in along:
+                fields = tuple(load(field, part) for field in _fields(region, value))
+                return scalars.add(
+                    replace(value, elements=fields, mask=whole.edges([part]), axis=part, merges_states=True)
                 )
-            case _:
-                return None
-        return scalars.add(
-            Reduce(value.dtype, combiner, tuple(fields), whole.edges([part]), part, field, merges_states=True)
-        )
+        return None
 
     moved = scalars.include(region.values, merged)
     revisits = any(axis in store.axes for store in late)
-    axes = tuple(Axis(*each) for each in whole.extents.items() if revisits or each[0] != axis)
     second = replace(
-        region, kind="reduction", axes=axes, inputs=(*region.inputs, *partials), values=tuple(scalars.values)
+        region,
+        kind="reduction",
+        axes=tuple(Axis(*each) for each in whole.extents.items() if revisits or each[0] != axis),
+        inputs=(*region.inputs, *(tensor for tensor, _ in partials.values())),
+        values=tuple(scalars.values),
+        in_tiles=bool(region.dots),
     )
     second = without_dead_values(_with_stores(second, [store.renumbered(moved) for store in late]))
-    second = split(second, axis, pieces) if revisits else _flattened(second, late[0].axes)
+    second = split(second, axis, pieces) if revisits else second
     return TwoStages(split(first, axis, pieces), second, [store.output for store in early])
+
+
+def _accumulations_along(region: Region, axis: Symbol) -> set[int]:
+    loops = (loop for branch in nest_of(region) for loop in walk(branch.loops) if loop.axis == axis)
+    return {position for loop in loops for position in loop.results}
+
+
+def _also_storing(region: Region, value: Value, axes: tuple[Symbol, ...]) -> Region:
+    """With one more value, in a dense output of its own."""
+    space = Space({axis: region.extents[axis] for axis in (*region.outer, *axes)})
+    tensor = Tensor(value.dtype, shape := tuple(space.extents.values()), contiguous_strides(shape))
+    address = space.linearize(space.index, tensor.strides)
+    store = Store(len(region.outputs), len(region.values), axes, address, space.edges(axes))
+    return replace(
+        region,
+        outputs=(*region.outputs, tensor),
+        values=(*region.values, value),
+        stores=(*region.stores, store),
+    )
 
 
 def _fields(region: Region, reduce: Reduce) -> list[Reduce]:
@@ -164,34 +168,10 @@ def _with_stores(region: Region, stores: Sequence[Store]) -> Region:
     return replace(region, outputs=tuple(region.outputs[old] for old in kept), stores=renumbered)
 
 
-def _flattened(region: Region, axes: tuple[Symbol, ...]) -> Region:
-    """Make each element of a product a row, which the merge of its pieces runs along."""
-    if len(axes) == 1:
-        return region
-    rows, (height, width) = region.fresh_axis("row"), (region.extents[axis] for axis in axes)
-    flat = Space(
-        {rows: expand(height * width)} | {x: extent for x, extent in region.extents.items() if x not in axes}
-    )
-    at, edges = dict(zip(axes, flat.divmod(rows, width), strict=True)), set(region.space.edges(axes))
-
-    def flattened(part: Any) -> Any:
-        if isinstance(part, Load | Store) and part.mask:
-            part = replace(
-                part, mask=(*(each for each in part.mask if each not in edges), *flat.edges([rows]))
-            )
-        return map_indices(part, lambda expr: flat.simplify(expr.xreplace(at)) if expr.has(*axes) else expr)
-
-    return replace(
-        region,
-        axes=tuple(Axis(*each) for each in flat.extents.items()),
-        rows=rows,
-        values=tuple(map(flattened, region.values)),
-        stores=tuple(flattened(replace(store, axes=(rows,))) for store in region.stores),
-    )
-
-
 def can_split_product(region: Region) -> bool:
-    """One unbatched product of a static number of rows, with an elementwise epilogue."""
-    within_tiles = any(isinstance(value, Reduce | Swap | Subscript) for value in region.values)
-    is_static = region.extents[region.rows].is_Integer
-    return len(region.dots) == 1 and not within_tiles and not region.outer and is_static
+    """Unbatched products of a static number of rows, all along one axis, where nothing waits for another."""
+    axes = {dot.axis for dot in region.dots.values()}
+    if len(axes) != 1 or region.outer or not region.extents[region.rows].is_Integer:
+        return False
+    along = _accumulations_along(region, *axes)
+    return along.isdisjoint(region.needed_for(step_roots(region, along, ())))

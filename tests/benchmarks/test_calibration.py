@@ -30,6 +30,12 @@ def test_a_case_yields_what_the_fit_reads(tmp_path, link):
         for record in calibration.calibrate(REHEARSED[0], rehearsal=True, link=link):
             context = {"measured": True, "environment": {"device": "h100"}}
             records.append(tmp_path / records.CALIBRATION, record | context)
+    lines = records.read(tmp_path / records.CALIBRATION)
+    assert {(line["tma"], line["dependent"]) for line in lines} == {
+        (False, False),
+        (False, True),
+        (True, False),
+    }
     library, *ours = timings.read([tmp_path])["h100"]
     assert library.choice is None
     assert len({timing.choice for timing in ours}) == 2
@@ -39,7 +45,8 @@ def test_a_case_yields_what_the_fit_reads(tmp_path, link):
 def test_a_reduction_is_timed_under_its_own_schedule(link):
     case = replace(reductions.reduction(reductions.softmax, 4, 64), options={"claim": "all"})
     with stand_in_cuda():
-        [record] = calibration.calibrate(case, rehearsal=True, link=link)
+        record, dependent = calibration.calibrate(case, rehearsal=True, link=link)
+    assert (record["dependent"], dependent["dependent"]) == (False, True)
     assert (record["kind"], record["problem"]["columns"], record["choice"]["streamed"]) == (
         "reduction",
         64,

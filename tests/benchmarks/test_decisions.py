@@ -6,10 +6,11 @@ from tests.support.recordings import SAMPLE
 
 def test_layers_are_taken_for_one_row_and_declined_where_they_would_lose(capsys):
     assert decisions.main([str(SAMPLE), "--weights", "4096x4096", "--rows", "1", "512", "3"]) == 0
-    note, _, *rows, summary = capsys.readouterr().out.splitlines()
+    note, _, *rows, summary, mean = capsys.readouterr().out.splitlines()
     assert note.startswith("Left out: 1")
     assert [row.split()[2] for row in rows] == ["taken", "declined"] * 2
     assert summary.endswith("0 are below 0.97x.")
+    assert mean.startswith("Over all of them the geometric mean is 1.")
 
 
 def test_a_loss_fails_the_command(tmp_path, capsys):

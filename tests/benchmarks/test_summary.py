@@ -65,3 +65,18 @@ def test_a_case_without_max_autotune_is_left_out_of_that_target_alone(scores):
     cases = quick, record("full", "unaligned", 100.0)
     assert scores("default options, over max-autotune", *cases) == [("1.00", "1.00", "met")]
     assert scores("unaligned") == [("2.00", "1.00", "met")]
+
+
+def test_the_calibration_compares_tma_with_pointers_and_dependent_launches_with_plain_ones(tmp_path):
+    for problem, schedule, tma, dependent, us in [
+        ("large", "library", False, False, 1),
+        ("large", "a tile", False, False, 130),
+        ("large", "a better tile", False, False, 110),
+        ("large", "a tile", True, False, 100),
+        ("small", "a tile", False, False, 6),
+        ("small", "a tile", False, True, 4),
+    ]:
+        line = {"problem": problem, "schedule": schedule, "tma": tma, "dependent": dependent, "us": us}
+        records.append(tmp_path / records.CALIBRATION, line | {"measured": True})
+    assert "TMA's speed over pointers': 1.10 over 1 kernels" in summary(tmp_path)
+    assert "Dependent launch's speed over a plain one's: 1.50 over 1 kernels" in summary(tmp_path)

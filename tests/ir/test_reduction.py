@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from inductor_ext import explain
 from schedules.target import target_named, targets
-from tests.support.harness import meta
+from tests.support.harness import assert_accurate, compiled, in_float64, launches, meta, randn
 
 
 def softmax(x):
@@ -112,3 +112,42 @@ def test_every_target_compiles(target):
     for kernel in report.kernels:
         assert kernel.shared_bytes <= target_named(target).chip.shared_bytes_per_block
         assert kernel.spill_bytes == 0
+
+
+ODD_ROWS = {
+    "softmax": lambda x: x.softmax(-1),
+    "variance": lambda x: torch.var_mean(x + 3, -1),
+    "argmax": lambda x: x.argmax(-1),
+    "two tensors, stored and read back": lambda x: (
+        h := x + x.flip(0),
+        h / h.float().abs().sum(-1, keepdim=True).to(h.dtype),
+    ),
+    "a slice": lambda x: x[:, 3:].amax(-1),
+}
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize("columns", [2049, 4099, 50_257])
+@pytest.mark.parametrize("name", ODD_ROWS)
+def test_rows_of_odd_length(name, columns):
+    """Nine rows start at every place within a vector. Their extremes lie in the head or in the tail."""
+    x = randn(9, columns)
+    x[::2, 0], x[1::2, -1] = 7, 6
+    with launches() as seen:
+        got = compiled(ODD_ROWS[name])(x)
+    assert seen
+    assert_accurate(got, ODD_ROWS[name](x), in_float64(ODD_ROWS[name], (x,)))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(4096, 50_257), (4096, 4097), (4, 50_257)], ids=str)
+def test_rows_of_odd_length_are_moved_in_vectors_between_a_head_and_a_tail(shape):
+    kernel = explain(lambda x: x.softmax(-1), (meta(*shape),)).kernels[-1]
+    for verb in ("ld", "st"):
+        assert re.search(rf"{verb}\.global\S*\.v4\.b32", kernel.assembly)
+        assert len(re.findall(rf"{verb}\.global\S*\.b16", kernel.assembly)) == 1
+
+
+def test_a_row_that_is_read_twice_stays_in_the_cache_until_the_second_time():
+    [kernel] = explain(lambda x: x.softmax(-1), (meta(4096, 393_216, dtype=torch.float32),)).kernels
+    assert re.findall(r"tl\.load.*evict_(\w+)", kernel.source) == ["last", "first"]

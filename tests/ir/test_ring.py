@@ -14,6 +14,7 @@ from inductor_ext.inductor.tracing import trace
 from inductor_ext.strategies import RING
 from schedules import Matmul, predict_us
 from schedules.target import target_named
+from tests.support.forms import FORMS, form_inputs, qkv
 from tests.support.harness import BF16, DEVICE, F32, OPTIONS, check, compiled, languages, meta, randn, weight
 
 GLUON = OPTIONS | {"gluon": True}
@@ -142,52 +143,6 @@ def test_the_ring_is_priced_under_its_own_speed_limit(monkeypatch):
     library_us = predict_us(Matmul(2048, 2048, 2048, b_strides=(1, 2048)), None, h100)
     assert kernel.language == "gluon"
     assert kernel.predicted_us == pytest.approx(4 * library_us, rel=0.02)
-
-
-def rotated(y, cos, sin, interleaved=False):
-    y = y.unflatten(-1, (-1, cos.shape[-1]))
-    if interleaved:
-        turned = torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2)
-    else:
-        turned = torch.cat([-y[..., cos.shape[-1] // 2 :], y[..., : cos.shape[-1] // 2]], -1)
-    return y * cos[:, None] + turned * sin[:, None]
-
-
-def normed(h, gain):
-    wide = h if h.dtype == torch.float64 else h.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5)).to(h.dtype) * gain
-
-
-def qkv(x, w, v, cos, sin, skip):
-    return rotated(F.linear(x, w), cos, sin), rotated(F.linear(x, v[:128]), cos, sin), F.linear(x, v[128:])
-
-
-def residual_norm_gated(x, w, v, cos, sin, skip):
-    h = F.linear(x, w) + skip
-    y = normed(h, skip[0])
-    return h, F.silu(F.linear(y, w)) * F.linear(y, v)
-
-
-FORMS = {
-    "gated": lambda x, w, v, *_: F.silu(F.linear(x, w)) * F.linear(x, v),
-    "gated, one weight": lambda x, w, *_: F.silu((y := F.linear(x, w)).chunk(2, -1)[0]) * y.chunk(2, -1)[1],
-    "siblings": lambda x, w, v, *_: (F.linear(x, w).tanh(), F.linear(x, v[:72]) * 2),
-    "siblings that lie differently": lambda x, w, v, *_: (y := F.linear(x, w), y.relu(), x @ v),
-    "rotary": lambda x, w, v, cos, sin, _: rotated(F.linear(x, w), cos, sin),
-    "rotary, interleaved": lambda x, w, v, cos, sin, _: rotated(F.linear(x, w), cos, sin, interleaved=True),
-    "siblings with rotary": qkv,
-    "residual": lambda x, w, v, cos, sin, skip: F.linear(x, w) + skip,
-    "summed products": lambda x, w, v, cos, sin, skip: F.linear(x, w) + skip[:, :72] @ v[:72],
-    "a norm of each head": lambda x, w, v, cos, *_: normed(
-        F.linear(x, w).unflatten(-1, (-1, 64)), cos[0, :64]
-    ),
-    "a norm between two": residual_norm_gated,
-}
-
-
-def form_inputs(make, rows, width, head):
-    shapes = [(rows, width), (width, width), (width, width), (rows, head), (rows, head), (rows, width)]
-    return [make(*shape, dtype=BF16) for shape in shapes]
 
 
 @on_hopper

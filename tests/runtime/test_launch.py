@@ -9,10 +9,12 @@ import torch
 import triton
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.tools import tensor_descriptor
 
 from inductor_ext import pipeline
 from inductor_ext.kernel import Kernel
 from inductor_ext.region import op
+from inductor_ext.runtime import launch
 from inductor_ext.runtime.toolchain import load_module
 from inductor_ext.transforms.specialise import specialise
 from tests.support import cuda_stub
@@ -38,13 +40,13 @@ def descriptor(tensor, block):
 class Matmul:
     """The call that Inductor's wrapper makes for a fused matmul, ready to repeat through either launcher."""
 
-    def __init__(self, m, n, k, dynamic_rows=False, bias_offset=0, gluon=False):
+    def __init__(self, m, n, k, dynamic_rows=False, bias_offset=0, **options):
         x, w = torch.empty(m, k, dtype=F16), torch.empty(k, n, dtype=F16)
         if dynamic_rows:
             torch._dynamo.mark_dynamic(x, 0)
         torch._dynamo.reset()
         with mock.patch.object(Kernel, "__call__", autospec=True) as called:
-            compiled(lambda x, w, b: (x @ w + b).relu(), gluon=gluon)(x, w, torch.empty(n, dtype=F16))
+            compiled(lambda x, w, b: (x @ w + b).relu(), **options)(x, w, torch.empty(n, dtype=F16))
         [((kernel, tensors, self.sizes), _)] = called.call_args_list
         self.kernel = Kernel(op.dumps(kernel.spec))
         bias = torch.empty(n + bias_offset, dtype=F16)[bias_offset:]
@@ -68,16 +70,20 @@ class Matmul:
         source, tile = self.built.source, self.built.schedule.tile
         grid = (triton.cdiv(self.m, tile.block_m) * triton.cdiv(self.n, tile.block_n),)
         kernel, arguments = load_module(source.text)[source.name], (*self.tensors, *self.scalars)
-        if source.language == "gluon":
+        if source.descriptors:
             x, w, _, out = self.tensors
             m, n, k = tile.block_m, tile.block_n, tile.block_k
             blocks = (x, [m, k]), (w, [k, n]), (out, [m, n // self.built.schedule.epilogue_slices])
-            arguments += (*grid, triton.cdiv(self.k, k), *(descriptor(*each) for each in blocks))
+            if source.language == "gluon":
+                arguments += (*grid, triton.cdiv(self.k, k), *(descriptor(*each) for each in blocks))
+            else:
+                arguments += tuple(tensor_descriptor.TensorDescriptor.from_tensor(*each) for each in blocks)
             grid = (min(*grid, 132),)
         options = {
             "num_warps": source.warps,
             "num_stages": source.stages,
             "enable_fp_fusion": source.contracts,
+            "launch_pdl": source.dependent,
         }
         with cuda_stub.on_stream(stream):
             ptx = kernel.warmup(*arguments, grid=grid, **options).asm["ptx"]
@@ -122,10 +128,34 @@ def test_opts_in_to_more_than_48_kib_of_shared_memory(stubbed):
     assert ours.shared_bytes > 48 << 10
 
 
-def test_passes_the_tma_descriptors_that_triton_builds(stubbed):
-    ours, tritons, addresses = stubbed.call(by_both, 4000, 4008, 1000, gluon=True)
+@pytest.mark.parametrize("gluon", [False, True])
+def test_passes_the_tma_descriptors_that_triton_builds(stubbed, gluon):
+    ours, tritons, addresses = stubbed.call(by_both, 4000, 4008, 1000, gluon=gluon)
     assert ours == tritons
     assert ours.arguments.count(struct.pack("Q", addresses[-1])) == 2
+
+
+def at_two_places():
+    """Launches with one output, another and the first again, and how often a descriptor was encoded."""
+    matmul, seen = Matmul(4000, 4008, 1000), []
+    outputs = matmul.tensors[-1], torch.empty_like(matmul.tensors[-1])
+    with mock.patch.object(launch, "_encode", side_effect=launch._encode) as encode:
+        for matmul.tensors[-1] in (*outputs, outputs[0]):
+            seen.append((matmul.ours(), matmul.tritons()))
+    return seen, encode.call_count
+
+
+def test_descriptors_follow_their_tensors_and_are_encoded_once_for_each_place(stubbed):
+    seen, encodings = stubbed.call(at_two_places)
+    assert all(ours == tritons for ours, tritons in seen)
+    assert seen[0] == seen[2] != seen[1]
+    assert encodings == 2 * 3
+
+
+def test_a_short_kernel_is_launched_as_a_dependent_one_unless_that_is_turned_off(stubbed):
+    on, off = (stubbed.call(by_both, 200, 136, 64, dependent_launch=flag) for flag in (True, False))
+    assert (on[0], off[0]) == (on[1], off[1])
+    assert on[0].attributes == off[0].attributes + 1
 
 
 # Each has a shape of its own, so that its first launch is also the one that loads the binary.

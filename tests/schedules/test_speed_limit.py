@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from schedules import Matmul, Tile, hopper, predict_us
+from schedules import Matmul, Tile, persistent, predict_us
 from schedules.fitting import candidates
 from schedules.planning import plan_ours
 from schedules.target import target_named, targets
@@ -31,7 +31,7 @@ def test_no_plan_with_many_rows_passes_nine_tenths_of_the_library(name):
 @pytest.mark.parametrize("side", [512, 4096, 16384])
 def test_a_ring_may_draw_level_with_the_library_but_not_pass_it(side):
     problem = linear(side, side, side)
-    tile = hopper.candidates(problem, H100)[0].tile
+    tile = persistent.candidates(problem, H100, "ring")[0].tile
     ring_us = predict_us(problem, tile, H100, main_loop="ring")
     assert predict_us(problem, None, H100) <= ring_us <= predict_us(problem, tile, H100)
 

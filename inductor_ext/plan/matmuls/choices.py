@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.plan.baseline import inductors_us
+from inductor_ext.plan.baseline import inductors_us, library_problem
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.matmuls.operands import partners_of
 from inductor_ext.plan.matmuls.site import MatmulSite
@@ -16,9 +16,8 @@ from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.index import Index
 from inductor_ext.region.values import Load
 from inductor_ext.transforms.compose import side_by_side
-from inductor_ext.transforms.splitting import can_split_product
 from schedules.matmul import Matmul, NothingFits
-from schedules.planning import Plan, Unfused, worth_taking
+from schedules.planning import Plan, Unfused, plan_ours, worth_taking
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,13 @@ class Choice:
 
 
 class Chooser:
-    def __init__(self, fusion: Fusion, pricing: Pricing) -> None:
-        self._fusion, self._pricing, self._target = fusion, pricing, pricing.target
+    def __init__(self, fusion: Fusion, pricing: Pricing, takes_all: bool) -> None:
+        self._fusion, self._pricing, self._target, self._takes_all = (
+            fusion,
+            pricing,
+            pricing.target,
+            takes_all,
+        )
 
     def best(self, anchor: Node, beside: Collection[Node] = ()) -> Choice:
         """The region around one matmul that saves most. Raises `Unsupported` if there is none."""
@@ -62,7 +66,16 @@ class Chooser:
                 except (Unsupported, NothingFits):
                     if site.epilogue.is_plain and len(site.anchors) == 1 and not prologue:
                         raise
-        return max(choices, key=lambda choice: choice.saved_us)
+        return max(
+            choices, key=lambda choice: choice.saved_us + sum(map(self._forced_loss_us, choice.anchors[:-1]))
+        )
+
+    def _forced_loss_us(self, partner: Node) -> float:
+        """What a product would lose to the library in a launch of its own, if it has to be ours anyway."""
+        if not self._takes_all:
+            return 0
+        ours = plan_ours(library_problem(partner), self._target, main_loops=("tma",))
+        return max(ours.predicted_us - inductors_us([partner], Unfused(), self._target), 0)
 
     def plainest(self, anchor: Node) -> Choice:
         """One launch with an elementwise epilogue: a choice that does not depend on the number of rows."""
@@ -89,7 +102,7 @@ class Chooser:
             isinstance(region.values[x], Load) for dot in region.dots.values() for x in (dot.left, dot.right)
         )
         may_copy = loads and len(site.anchors) == 1 and not alone
-        plan = self._pricing.plan(candidate, may_copy, can_split_product(region) and not alone)
+        plan = self._pricing.plan(candidate, may_copy, may_split=not alone)
         unfused = site.unfused(problem, candidate.inputs, prologue)
         return Choice(
             (site,),

@@ -8,7 +8,6 @@ from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import is_matmul, operands_of
-from inductor_ext.fx.placement import K
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.plan.baseline import library_problem
 from inductor_ext.plan.matmuls.choices import Choice, Chooser
@@ -16,9 +15,11 @@ from inductor_ext.plan.matmuls.library import can_pad, use_padded_operands
 from inductor_ext.plan.matmuls.operands import siblings_of
 from inductor_ext.plan.matmuls.padding import padded_copy
 from inductor_ext.plan.workspace import Decision, Leave, Workspace
-from inductor_ext.transforms.splitting import Pieces, in_two_stages
 from schedules.matmul import Matmul, NothingFits
-from schedules.planning import PIECE_GRANULE, Plan, plan_library
+from schedules.planning import Plan, plan_library
+
+_NOISE_SHARE = 0.05
+"""Between two plans of ours whose predictions are this close, the one with fewer launches is taken."""
 
 
 def take_matmuls(workspace: Workspace) -> None:
@@ -27,7 +28,8 @@ def take_matmuls(workspace: Workspace) -> None:
 
 
 def _decide(workspace: Workspace, anchor: Node) -> Decision:
-    chooser, careful = Chooser(workspace.fusion, workspace.pricing(anchor)), workspace.only_if_faster
+    careful = workspace.only_if_faster
+    chooser = Chooser(workspace.fusion, workspace.pricing(anchor), takes_all=not careful)
     if workspace.options.batch_invariant:
         return Take(chooser.plainest(anchor))
     siblings = siblings_of(anchor, workspace.fusion)
@@ -54,8 +56,10 @@ def _together(first: Choice, siblings: list[Node], chooser: Chooser, careful: bo
         together = chooser.side_by_side(choices[::-1])
     except (Unsupported, NothingFits):
         return None
-    apart = sum(x.saved_us for x in choices if not careful or chooser.wins(x))
-    return together if together.saved_us >= apart and (not careful or chooser.wins(together)) else None
+    apart_us = sum(x.saved_us for x in choices if not careful or chooser.wins(x))
+    if careful:
+        return together if together.saved_us >= apart_us and chooser.wins(together) else None
+    return together if together.saved_us >= apart_us - _NOISE_SHARE * together.plan.predicted_us else None
 
 
 def _against_the_library(workspace: Workspace, choice: Choice, chooser: Chooser) -> Decision:
@@ -90,17 +94,10 @@ class Take:
         if any(plan.copies):
             candidate = site.candidate(operands, choice.strides, ())
         reductions = (node for each in choice.sites for node in each.members if is_reduction(node))
-        origins, pricing = (
-            [site.anchor, *choice.anchors, *reductions],
-            (plan.main_loop, choice.inductors_us, choice.candidate.region),
+        origins = [site.anchor, *choice.anchors, *reductions]
+        results = workspace.launch(
+            origins, candidate, plan.main_loop, choice.inductors_us, choice.candidate.region
         )
-        if plan.splits > 1:
-            pieces = Pieces.covering(candidate.region.extents[K], plan.splits, PIECE_GRANULE)
-            stages = in_two_stages(candidate.region, K, pieces)
-            partials = workspace.launch(origins, candidate.with_region(stages.first), *pricing)
-            results = workspace.launch(origins, candidate.with_region(stages.second, *partials))
-        else:
-            results = workspace.launch(origins, candidate, *pricing)
         workspace.surgeon.replace([node for each in choice.sites for node in each.outputs], results)
         for node in choice.strides.keys() & candidate.inputs:
             workspace.surgeon.restride(node, candidate)
