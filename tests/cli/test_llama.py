@@ -38,7 +38,7 @@ def test_the_toy_in_gluon():
     model, tokens = toy()
     with languages() as seen:
         logits = compiled(model, gluon=True)(tokens)
-    assert seen.count("gluon") == 4  # The output projections and the head, which have one plain product.
+    assert seen.count("gluon") == 10  # The head, and all of a layer's matmuls but its unaligned last.
     assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
 
 
