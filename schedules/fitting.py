@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from schedules import footprint
-from schedules.cost import predict_us
+from schedules.cost import dram_us, predict_us
 from schedules.matmul import (
     SMALLEST_SIDE,
     Matmul,
@@ -31,6 +31,19 @@ _SWIZZLE_BYTES = 128
 """A row of a stage this long fills the widest swizzle, and a whole cache line."""
 _LONG_LOOP_STEPS = 32
 """From here on, masks in every step are taken to cost more than one step outside the pipeline."""
+_FEW_ROWS, _FULL_SHARE, _IDLE_MARGIN = 16, 0.85, 1.1
+
+
+def streams_weights(problem: Matmul, target: Target) -> bool:
+    """Few rows and a large weight, as in decoding."""
+    return problem.m <= _FEW_ROWS and dram_us(problem.operand_bytes[1], target) > 2 * target.rates.launch_us
+
+
+def leaves_bandwidth(problem: Matmul, tile: Tile, target: Target) -> bool:
+    """Only a full chip draws all of the memory's bandwidth, which the cost model does not know."""
+    return (
+        streams_weights(problem, target) and tile.blocks(problem) < _FULL_SHARE * target.chip.multiprocessors
+    )
 
 
 def deduce(problem: Matmul, target: Target) -> MatmulSchedule:
@@ -52,7 +65,8 @@ def candidates(problem: Matmul, target: Target) -> tuple[MatmulSchedule, ...]:
 
     def add(schedule: MatmulSchedule) -> None:
         if schedule.tile not in priced:
-            priced[schedule.tile] = predict_us(problem, schedule.tile, target), schedule
+            handicap = _IDLE_MARGIN if leaves_bandwidth(problem, schedule.tile, target) else 1
+            priced[schedule.tile] = handicap * predict_us(problem, schedule.tile, target), schedule
 
     refusal = None
     for block_m, block_n in _tile_shapes(problem, target):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from schedules import persistent
 from schedules.cost import Bound, Estimate, dram_us, estimate, predict_us, streaming_us
-from schedules.fitting import deduce
+from schedules.fitting import deduce, leaves_bandwidth, streams_weights
 from schedules.matmul import Epilogue, Matmul, Tile
 from schedules.speed_limit import MainLoop
 from schedules.target import Target
@@ -28,7 +28,6 @@ _COPY_MARGIN, _SPLIT_MARGIN = 1.1, 1.3
 blocks with a long K, which is what a split is compared with."""
 _TMA_MARGIN = 1.02
 """Descriptors cost time on the host, and a persistent kernel leaves no room for the next one to start."""
-_FEW_ROWS, _FULL_SHARE = 16, 0.85
 _MOST_SPLITS, _SHORTEST_PIECE = 64, 256
 PIECE_GRANULE = 128
 """The pieces of a split K are multiples of this, which keeps their steps whole."""
@@ -110,10 +109,9 @@ def plan_ours(
 
 
 def _split_handicap(piece: Matmul, tile: Tile, splits: int, target: Target) -> float:
-    """With few rows and a large weight, only a full chip draws the bandwidth. Elsewhere, avoid splits."""
-    streams = piece.m <= _FEW_ROWS and dram_us(piece.operand_bytes[1], target) > 2 * target.rates.launch_us
-    leaves_idle = tile.blocks(piece) < _FULL_SHARE * target.chip.multiprocessors
-    return _SPLIT_MARGIN if (leaves_idle if streams else splits > 1) else 1
+    """A matmul that streams its weights is split to fill the chip. Elsewhere, avoid splits."""
+    is_avoided = leaves_bandwidth(piece, tile, target) if streams_weights(piece, target) else splits > 1
+    return _SPLIT_MARGIN if is_avoided else 1
 
 
 def best_main_loop(

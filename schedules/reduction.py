@@ -253,7 +253,9 @@ def predict_us(problem: Reduction, schedule: ReductionSchedule | None, target: T
     block_writes = rows_per_block * problem.columns * problem.write_bytes
     cached = min(blocks, 2 * chip.multiprocessors) * block_reads <= chip.l2_bytes // 2
     memory = dram_us(blocks * (block_reads * (1 if cached else reads) + block_writes), target)
-    block_us = (block_reads * reads + block_writes) / (rates.store_gb_per_s_per_multiprocessor * 1e3)
+    # An element that is computed from indices alone takes about as long as loading a byte.
+    block_bytes = max(block_reads * reads + block_writes, rows_per_block * problem.columns)
+    block_us = block_bytes / (rates.store_gb_per_s_per_multiprocessor * 1e3)
     return (
         rates.launch_us
         + rates.load_latency_us

@@ -19,8 +19,10 @@ from pydantic_core import ErrorDetails
 from schedules.target import Chip, Instruction, Rates
 from schedules.units import ITEM_BYTES
 
-_ARCHITECTURES = {"cuda": (r"\d+", "90"), "hip": (r"gfx\w+", "gfx942")}
+_ARCHITECTURES = {"cuda": (r"\d{2,3}", "90"), "hip": (r"gfx\w+", "gfx942")}
 """For each backend, a pattern and an example."""
+_FEWEST = {"registers_per_multiprocessor": 32768, "threads_per_multiprocessor": 1024, "l2_bytes": 1 << 16}
+"""No GPU has less. A smaller figure is likely to be in thousands."""
 
 
 class _Table(BaseModel):
@@ -58,6 +60,20 @@ class _Chip(_ChipFields):
                 raise ValueError(f"should be an architecture of {backend}, such as {example!r}")
         return arch
 
+    @field_validator("warp_size")
+    @classmethod
+    def _known_warp_size(cls, warp_size: int) -> int:
+        if warp_size not in (32, 64):
+            raise ValueError("should be 32 or 64")
+        return warp_size
+
+    @field_validator(*_FEWEST)
+    @classmethod
+    def _runs_a_block(cls, count: int, info: ValidationInfo) -> int:
+        if count < (fewest := _FEWEST[str(info.field_name)]):
+            raise ValueError(f"should be at least {fewest}")
+        return count
+
     @field_validator("shared_bytes_per_multiprocessor")
     @classmethod
     def _holds_a_block(cls, shared_bytes: int, info: ValidationInfo) -> int:
@@ -67,6 +83,13 @@ class _Chip(_ChipFields):
 
 
 class _Instruction(_InstructionFields):
+    @field_validator("warps")
+    @classmethod
+    def _power_of_two(cls, warps: int) -> int:
+        if warps.bit_count() != 1:
+            raise ValueError("should be a power of two")
+        return warps
+
     @field_validator("dtypes")
     @classmethod
     def _known_dtypes(cls, dtypes: tuple[str, ...]) -> tuple[str, ...]:

@@ -46,7 +46,7 @@ def test_a_fused_layer_fits(target, shape):
     assert re.search("mma|v_mfma", kernel.assembly)
     if target == "h100" and shape != SHAPES[-1]:
         assert "wgmma.mma_async" in kernel.assembly
-        assert re.search(r"cp\.async\.cg.*0x10", kernel.assembly)
+        assert re.search(r"cp\.async\.cg.*0x10|cp\.async\.bulk\.tensor", kernel.assembly)
     if target == "h100" and shape == SHAPES[0]:
         assert min(kernel.schedule.tile.block_m, kernel.schedule.tile.block_n) >= 128
 

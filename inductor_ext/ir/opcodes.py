@@ -47,6 +47,7 @@ OPCODES: dict[str, Effects] = {
     "load": _READS,  # (pointer, [mask]; eviction policy) -> the elements, zero where masked
     "store": _WRITES,  # (pointer, value, [mask])
     "transpose": PURE,  # (tile) -> it with rows and columns exchanged
+    # Triton synchronises these two, and no kernel loads through a descriptor what it has stored.
     "box_load": ORDERED,  # (descriptor, at) -> its block there, zero past the edges
     "box_store": LASTING,  # (descriptor, tile, at)
     "prefetch": LASTING,  # (pointer, mask): each line is on its way to L2

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from sympy import Symbol
 
+from inductor_ext.region.dtypes import DType
 from inductor_ext.region.region import Region
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Apply, Cast, Constant, Position, Reduce, Value
@@ -50,7 +51,7 @@ def _is_safe_shift(scalars: Scalars, shift: int, peak: Reduce) -> bool:
             case Constant():
                 holds = math.isfinite(number_of(scalars, position) or 0)
             case Cast(dtype, (source,)):
-                holds = dtype.is_float and source in safe
+                holds = source in safe and _holds_every_element(scalars, dtype, peak)
             case Apply(_, "maximum", args):
                 holds = not safe.isdisjoint(args)
             case Apply(_, "minimum" | "where", args):
@@ -62,6 +63,13 @@ def _is_safe_shift(scalars: Scalars, shift: int, peak: Reduce) -> bool:
         if holds:
             safe.add(position)
     return shift in safe
+
+
+def _holds_every_element(scalars: Scalars, dtype: DType, peak: Reduce) -> bool:
+    """A cast to a narrower type could overflow."""
+    element = scalars.values[peak.elements[0]]
+    was_that = isinstance(element, Cast) and scalars.dtype(element.args[0]) == dtype
+    return dtype.is_float and (dtype.bits >= peak.dtype.bits or was_that)
 
 
 def _welford(scalars: Scalars, value: Value) -> int | None:

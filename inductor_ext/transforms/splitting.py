@@ -11,6 +11,7 @@ from typing import Any
 
 from sympy import Expr, Integer, Symbol
 
+from inductor_ext.errors import Unsupported
 from inductor_ext.region.combiners import COMBINERS
 from inductor_ext.region.index import ONE, Space, Within, ceiling, contiguous_strides, expand, product
 from inductor_ext.region.region import Axis, Region, Tensor, without_dead_values
@@ -92,6 +93,8 @@ def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
     a @ b + c   ->  the product of each piece;      add them up, and add c
     """
     along = _accumulations_along(region, axis)
+    if any(dot.peak is not None for position, dot in region.dots.items() if position in along):
+        raise Unsupported("the pieces of a product that follows a running maximum cannot be merged")
     early = [x for x in region.stores if axis in x.axes and along.isdisjoint(region.needed_for(x.args))]
     late = [store for store in region.stores if store not in early]
     first, part = _with_stores(region, early), region.fresh_axis("part")

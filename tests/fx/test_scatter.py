@@ -102,6 +102,29 @@ def test_an_input_may_come_to_overlap_the_destination(options):
         torch.testing.assert_close(got, expected, atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [lambda y, x, w: y @ w + x, lambda y, x, w: (y.float() * x).sum(-1), lambda y, x, w: y.t() @ x],
+    ids=["residual", "sum", "operand"],
+)
+@pytest.mark.parametrize("beside", [False, True], ids=["its own product", "a sibling's"])
+def test_a_reader_of_the_product_does_not_move_past_the_write(read, beside):
+    def fn(cache, at, x, w):
+        y = x @ w
+        result = read(y, x, w)
+        cache.index_copy_(0, at, x @ w.t() if beside else y)
+        return result
+
+    ours, w, at = compiled(fn), weight(256, 256), torch.tensor([0, 1], device=DEVICE)
+    ours(randn(8, 256), at, randn(2, 256), w)
+    expected = randn(8, 256)
+    got = expected.clone()
+    with launches() as seen:
+        result = ours(got, at, got[:2], w)
+    assert seen
+    torch.testing.assert_close(result, fn(expected, at, expected[:2], w), atol=2e-2, rtol=2e-3)
+
+
 def test_a_read_before_the_write_sees_the_old_contents_and_the_later_write_wins():
     def fn(first, second, other, at, x, u, v):
         keys, values = x @ u, x @ v

@@ -128,7 +128,7 @@ def test_a_hazard_across_iterations_keeps_a_barrier():
     assert_prints(
         derived(kernel),
         """
-        loop(i_stop, (1, 1))
+        loop(i_stop, step 1)
           (i: int32)
           a.2 = barrier(a, block)
           shared_store(a.2, slot, x)
@@ -148,12 +148,12 @@ def test_reading_back_an_output_gets_one_barrier_between_the_loops():
     assert_prints(
         merge_duplicates(hoist_invariants(derived(kernel, guards_shared_memory=True))),
         """
-        loop(i_stop, (1, 1))
+        loop(i_stop, step 1)
           (i: int32)
           p: *float32 = offset(out, i)
           store(p, x)
         out.2: *float32 = barrier(out, block)
-        loop(i_stop, (1, 1))
+        loop(i_stop, step 1)
           (i_2: int32)
           p_2: *float32 = offset(out.2, i_2)
           y: float32 = load(p_2)

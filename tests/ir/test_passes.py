@@ -39,7 +39,7 @@ def test_invariants_leave_a_loop_but_loads_stay():
         i: int32[1, 4] = arange()
         k_stop: int32 = constant(8)
         q: *float32[1, 4] = offset(p, i * 2)
-        loop(k_stop, (4, 1))
+        loop(k_stop, step 4)
           (k: int32)
           q_2: *float32[1, 4] = offset(q, k)
           x: float32 = load(p)

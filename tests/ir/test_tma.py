@@ -101,6 +101,13 @@ def test_large_layers_get_it_by_price(fn, target):
     assert kernel.grid[0] == target_named(target).chip.multiprocessors
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(4096, 14336, 4096), (8192, 4096, 4096), (4096, 28672, 8192)])
+def test_a_gated_layer_is_one_kernel_at_any_large_size(m, n, k):
+    args = (meta(*shape, dtype=BF16) for shape in ((m, k), (n, k), (n, k)))
+    [kernel] = explain(gated, (*args, None, None, None), options={"claim": "all"}).kernels
+    assert "cp.async.bulk.tensor" in kernel.assembly
+
+
 @pytest.mark.parametrize(("target", "rows"), [("h100", 16), ("a100", 4096), ("rtx5090", 4096)])
 def test_others_stay_on_pointers(target, rows):
     args = meta(rows, 4096, dtype=BF16), meta(4096, 4096, dtype=BF16)

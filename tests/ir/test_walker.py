@@ -78,6 +78,11 @@ def test_the_softmax_and_both_products_are_one_pass_over_the_keys():
           store out0""")
 
 
+def test_its_keys_are_not_split_as_if_it_were_a_plain_sum():
+    with pytest.raises(Unsupported, match="running maximum"):
+        in_two_stages(attention()[0].region(), symbol("j"), Pieces(Integer(64), 3))
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("masking", ["none", "causal", "length"])
 def test_it_compiles_to_tensor_cores_for_sm_90(masking):

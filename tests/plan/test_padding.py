@@ -53,8 +53,8 @@ def test_loads_stay_pipelined_and_only_scalar_operands_are_copied(a, b, copies):
 
 def test_an_aligned_matmul_has_no_masks_and_an_odd_k_none_in_its_loop():
     [aligned] = explain(torch.mm, (meta(1024, 512), meta(512, 1024)), options=ALL).kernels
-    assert "mask" not in aligned.source
-    [odd] = explain(torch.mm, (meta(1024, 520)[:, :515], meta(515, 1024)), options=ALL).kernels
+    assert "mask" not in aligned.source.partition("gdc_wait()")[2] != ""
+    [odd] = explain(torch.mm, (meta(1024, 520)[:, :515], meta(515, 1024)), target="a100", options=ALL).kernels
     assert odd.schedule.peel_tail
     assert loop_of(odd.source)
     assert not any("mask" in line for line in loop_of(odd.source))

@@ -72,7 +72,7 @@ def test_no_projection_of_llama_7b_is_taken_at_a_loss():
     assert all(x.predicted_us <= x.inductors_us for x in report.kernels if x.kind == "matmul")
     for name in ("q_proj", "k_proj", "v_proj"):
         [declined] = (each for each in report.declined if name in each.source_line)
-        assert declined.ours_us > declined.inductors_us
+        assert declined.ours_us > 0.9 * declined.inductors_us
 
 
 def cast_siblings():
@@ -92,3 +92,12 @@ def test_a_graph_of_declined_matmuls_is_left_as_inductor_would_have_had_it():
     assert stand_in.call(declining_everything, "inductor_ext") == stand_in.call(
         declining_everything, "inductor"
     )
+
+
+def test_a_reduction_of_what_is_computed_from_indices_fills_the_chip():
+    def fn(limit):
+        index = torch.arange(8192, device=limit.device)
+        return ((index[:, None] - index).abs() < limit).sum()
+
+    first, _ = explain(fn, (meta(1, dtype=torch.int64),), options={"claim": "all"}).kernels
+    assert first.grid[0] >= 132

@@ -91,3 +91,12 @@ def test_at_full_size_each_is_one_matmul_that_fills_the_chip(name, rows):
     matmul, *rest = explain(FORMS[name], form_inputs(meta, rows, 4096, 128), options={"claim": "all"}).kernels
     assert matmul.grid[0] >= 0.85 * 132
     assert [kernel.kind for kernel in rest] in ([], ["reduction"])
+
+
+@pytest.mark.parametrize("widths", [(6144,), (4096, 1024, 1024), (2560,)])
+def test_no_width_leaves_the_chip_idle(widths):
+    def fn(x, *weights):
+        return [x @ w.t() for w in weights]
+
+    args = meta(2, 4096), *(meta(width, 4096) for width in widths)
+    assert explain(fn, args, options={"claim": "all"}).kernels[0].grid[0] >= 0.85 * 132

@@ -71,6 +71,8 @@ def test_a_file_from_a_windows_editor_loads(folder):
         ("multiprocessors = 128", "multiprocessors = true", "chip.multiprocessors: should be a valid int"),
         ("multiprocessors = 128", "", "chip.multiprocessors: is missing"),
         ("= 102400", "= 1024", "chip.shared_bytes_per_multiprocessor: should be at least"),
+        ("= 65536", "= 64", "chip.registers_per_multiprocessor: should be at least 32768"),
+        ("warp_size = 32", "warp_size = 33", "chip.warp_size: should be 32 or 64"),
         ('"cuda"', '"metal"', "chip.backend: should be 'cuda' or 'hip'"),
         ('"89"', '"sm_89"', "chip.arch: should be an architecture of cuda"),
         ("tflops = 165", "tflops = 0", "instructions[0].tflops: should be greater than 0"),

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext import kernel
 from inductor_ext.kernel import Kernel
-from inductor_ext.strategies import POINTERS, STRATEGIES
+from inductor_ext.strategies import POINTERS, STRATEGIES, TMA
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = {"simulate": "h100", "claim": "all"}
@@ -100,6 +100,8 @@ def check(fn, *args, kinds=("matmul",), dynamic=None, **options):
 
 
 def pointers_with(**changes):
-    """Replace some of the functions of the pointer strategy."""
-    changed = [replace(each, **changes) if each is POINTERS else each for each in STRATEGIES]
+    """Replace some of the functions of the pointer strategy, and take away its rival."""
+    changed = [
+        replace(each, **changes) if each is POINTERS else each for each in STRATEGIES if each is not TMA
+    ]
     return mock.patch("inductor_ext.strategies.STRATEGIES", changed)

@@ -127,3 +127,10 @@ def test_the_producer_is_handed_only_what_comes_from_its_row(depth):
     shapes = (4, 64), (64, 256), (256,), (256, 64), (4, depth), (depth, 64)
     producer, _ = check(fn, *(randn(*shape, dtype=BF16) for shape in shapes), kinds=["matmul"] * 2)
     assert "sigmoid" not in producer.name
+
+
+def test_a_peeled_loop_keeps_the_masks_of_a_concatenated_operand():
+    def fn(x, y, w):
+        return F.gelu(F.rms_norm(torch.cat([x, y], 1), (101,)) @ w)
+
+    check(fn, randn(4, 40, dtype=BF16), randn(4, 61, dtype=BF16), weight(101, 72, BF16))

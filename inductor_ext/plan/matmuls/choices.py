@@ -19,6 +19,9 @@ from inductor_ext.transforms.compose import side_by_side
 from schedules.matmul import Matmul, NothingFits
 from schedules.planning import Plan, Unfused, plan_ours, worth_taking
 
+NOISE_SHARE = 0.05
+"""Between two plans of ours whose predictions are this close, the one with fewer launches is taken."""
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -66,16 +69,17 @@ class Chooser:
                 except (Unsupported, NothingFits):
                     if site.epilogue.is_plain and len(site.anchors) == 1 and not prologue:
                         raise
-        return max(
-            choices, key=lambda choice: choice.saved_us + sum(map(self._forced_loss_us, choice.anchors[:-1]))
-        )
+        return max(choices, key=lambda choice: choice.saved_us + self._partners_worth_us(choice))
 
-    def _forced_loss_us(self, partner: Node) -> float:
-        """What a product would lose to the library in a launch of its own, if it has to be ours anyway."""
-        if not self._takes_all:
+    def _partners_worth_us(self, choice: Choice) -> float:
+        """If every product has to be ours, a partner is spared a launch of its own, which may be a loss."""
+        if not self._takes_all or not (partners := choice.anchors[:-1]):
             return 0
-        ours = plan_ours(library_problem(partner), self._target, main_loops=("tma",))
-        return max(ours.predicted_us - inductors_us([partner], Unfused(), self._target), 0)
+        return sum(map(self._loss_alone_us, partners)) + NOISE_SHARE * choice.plan.predicted_us
+
+    def _loss_alone_us(self, anchor: Node) -> float:
+        ours = plan_ours(library_problem(anchor), self._target, main_loops=("tma",))
+        return max(ours.predicted_us - inductors_us([anchor], Unfused(), self._target), 0)
 
     def plainest(self, anchor: Node) -> Choice:
         """One launch with an elementwise epilogue: a choice that does not depend on the number of rows."""

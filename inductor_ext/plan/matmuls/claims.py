@@ -8,18 +8,16 @@ from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import is_matmul, operands_of
+from inductor_ext.fx.nodes import op_name
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.plan.baseline import library_problem
-from inductor_ext.plan.matmuls.choices import Choice, Chooser
+from inductor_ext.plan.matmuls.choices import NOISE_SHARE, Choice, Chooser
 from inductor_ext.plan.matmuls.library import can_pad, use_padded_operands
 from inductor_ext.plan.matmuls.operands import siblings_of
 from inductor_ext.plan.matmuls.padding import padded_copy
 from inductor_ext.plan.workspace import Decision, Leave, Workspace
 from schedules.matmul import Matmul, NothingFits
 from schedules.planning import Plan, plan_library
-
-_NOISE_SHARE = 0.05
-"""Between two plans of ours whose predictions are this close, the one with fewer launches is taken."""
 
 
 def take_matmuls(workspace: Workspace) -> None:
@@ -59,7 +57,7 @@ def _together(first: Choice, siblings: list[Node], chooser: Chooser, careful: bo
     apart_us = sum(x.saved_us for x in choices if not careful or chooser.wins(x))
     if careful:
         return together if together.saved_us >= apart_us and chooser.wins(together) else None
-    return together if together.saved_us >= apart_us - _NOISE_SHARE * together.plan.predicted_us else None
+    return together if together.saved_us >= apart_us - NOISE_SHARE * together.plan.predicted_us else None
 
 
 def _against_the_library(workspace: Workspace, choice: Choice, chooser: Chooser) -> Decision:
@@ -133,8 +131,12 @@ def _copy(workspace: Workspace, anchor: Node, side: int, pad: tuple[bool, bool],
 
 
 def _are_independent(one: Choice, other: Choice) -> bool:
-    """Neither region needs, or would compute, anything that comes from the other."""
+    """Neither region needs anything that comes from the other, or is read before the other writes."""
     for first, second in ((one, other), (other, one)):
+        writes = [node for site in second.sites for node in site.members if op_name(node) == "index_put"]
+        readers = [site.epilogue.before for site in first.sites if site.epilogue.before]
+        if writes and readers and min(readers) < max(writes):
+            return False
         needed = {*second.candidate.inputs, *(node for site in second.sites for node in site.members)}
         last = max(needed)
         reached, pending = set[Node](), [node for site in first.sites for node in site.members]

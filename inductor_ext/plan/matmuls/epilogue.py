@@ -109,7 +109,8 @@ class Epilogue(Placements):
         if op_name(node) == "cat" and self._fusion.computable(node):
             placed = {source: self.members[source] for source in sources}
             return self._afresh(node, placed) or self._joined(node)
-        scatter = scatter_of(node, self._sizes)
+        # An earlier reader would move past the write, and its other inputs may overlap what is written.
+        scatter = None if self.before else scatter_of(node, self._sizes)
         return self.members[scatter.values] if scatter and sources == [scatter.values] else None
 
     def _elementwise(self, node: Node, sources: list[Node]) -> Placement | None:
