@@ -90,7 +90,7 @@ def run(name):
     function, numbers, dtype = CASES[name]
     y = torch.tensor(numbers, device=DEVICE, dtype=dtype).repeat(16, 1)
     args = torch.zeros(16, 16, dtype=torch.float16, device=DEVICE), y.t().contiguous(), y
-    count, size = len(function(*args[1:])), 6 if name == "activations" else 30
+    count, size = len(function(*args[1:])), 6 if name == "activations" else 20
     return [(through_epilogue(function, slice(i, i + size)), args) for i in range(0, count, size)]
 
 
