@@ -17,8 +17,8 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
-from benchmarks.cases.matmuls import gated
 from benchmarks.fitting.timings import read
+from inductor_ext.measure.programs import gated
 from schedules.target import target_named
 
 LEAST_RATIO = 0.97

@@ -14,11 +14,14 @@ import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import fresh_cache
 
-from benchmarks import calibration, parts
-from benchmarks.forms import FORMS
-from benchmarks.run import ahead, form_check, measure, plan, tasks, watch
-from benchmarks.run.rehearsal import stand_in_cuda
-from benchmarks.run.worker import Link
+from benchmarks import parts
+from benchmarks.run import ahead, measure, plan, tasks
+from benchmarks.run.rehearsal import Rehearsal, stand_in_cuda
+from inductor_ext.calibrate import form_check, sweep
+from inductor_ext.calibrate.forms import FORMS
+from inductor_ext.measure import watch
+from inductor_ext.measure.bench import Bench
+from inductor_ext.measure.worker import Link
 from tests.support import stand_in_device
 from tests.support.stand_in_process import Process
 
@@ -39,18 +42,17 @@ def _form(name, link):
 
     def compile_it():
         with form_check.precision_of(form):
-            form_check.kernels_showing(form, args, "h100")
-            ahead.compile_call(ahead.ours(form.function, form.all_options, rehearsal=True), args, link)
+            ahead.compile_call(Rehearsal().compiled(form.function, form.all_options), args, link)
 
     return compile_it
 
 
 def _timed_case(name, link):
-    case = tasks.case_named(name, rehearsal=False)
+    case = tasks.case_named(name, Bench())
     fn, args = case.function(), case.inputs()
 
     def compile_it():
-        _, results = measure.compile_contenders(case, fn, args, measure.USUAL_CONTENDERS, True, link)
+        _, results = measure.compile_contenders(case, fn, args, measure.USUAL_CONTENDERS, Rehearsal(), link)
         if failures := [result["failure"] for result in results.values() if "failure" in result]:
             raise RuntimeError(failures[0])
 
@@ -58,15 +60,15 @@ def _timed_case(name, link):
 
 
 def _calibration_case(name, link):
-    case = tasks.case_named(name, rehearsal=False)
+    case = tasks.case_named(name, Bench())
     fn, args = case.function(), case.inputs()
 
     def compile_it():
         specs = []
         with watch.intercepted(lambda spec, tensors, launch: specs.append(spec)):
-            ahead.ours(fn, case.options, rehearsal=True)(*args)
+            Rehearsal().compiled(fn, case.options)(*args)
         for spec in specs:
-            calibration.kernels_of(spec, gpu=-1)
+            sweep.contenders(spec, gpu=-1, most=Bench.most_schedules)
 
     return compile_it
 

@@ -10,14 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import records
-from benchmarks.fitting import regression
-from benchmarks.fitting.regression import with_constants
 from benchmarks.fitting.rewriting import rewrite
-from benchmarks.fitting.timings import LARGE_WEIGHT_BYTES, Timing, held_out, read
+from benchmarks.fitting.timings import held_out, read
+from inductor_ext.calibrate import regression
+from inductor_ext.calibrate.regression import with_constants
+from inductor_ext.calibrate.timings import LARGE_WEIGHT_BYTES, Timing
 from schedules.cost import predict_us
+from schedules.loading.files import write_digests
 from schedules.matmul import Matmul
 from schedules.target import Target, target_named
-from schedules.target_files import write_digests
 
 TARGETS = records.ROOT / "schedules" / "targets"
 _COLUMNS = "problems", "best tile", "10th percentile", "with library", "tile error", "library error"
@@ -78,6 +79,7 @@ def _kind(timing: Timing) -> str:
 
 def scores(timings: Sequence[Timing], target: Target) -> str:
     """Tables of how well the model chooses, and of how far off it is for the library within a stream."""
+    timings = [each for each in timings if each.is_plain]
     recorded = [each for each in timings if each.is_library and not each.alone]
     has_choices = any(each.alone or not each.is_library for each in timings)
     compared = {each.problem for each in timings if not each.is_library}

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from benchmarks.architectures import ARCHITECTURES, Inputs, in_dtype
-from inductor_ext.cli.accuracy import Errors, errors
+from inductor_ext.measure.accuracy import Errors, errors
 from tests.support import stand_in, stand_in_device
 from tests.support.stand_in_recording import Launch
 

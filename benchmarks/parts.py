@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.case import Case
-from benchmarks.cases import calibration, chains, matmuls, reductions
-from benchmarks.cases.matmuls import bias_gelu, bias_relu, matmul
+from benchmarks.cases import chains, matmuls, reductions
 from benchmarks.cases.models import decoding, prefill, training
-from benchmarks.cases.reductions import reduction
+from inductor_ext.calibrate import cases as calibration
 from inductor_ext.cli.llama import SIZES, Config
+from inductor_ext.measure import programs
+from inductor_ext.measure.case import Case
+from inductor_ext.measure.programs import bias_gelu, bias_relu, matmul, reduction
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,6 @@ PARTS = {
         (matmul(bias_relu, 16, 16, 32),),
         (
             "bias_gelu_residual-4096x4096x4096-nt-float16",
-            "bias_gelu_residual-8192x3072x768-nt-bfloat16",
             "scale_silu-512x1536x576-nt-float16",
         ),
     ),
@@ -72,7 +72,7 @@ PARTS = {
     ),
     "skinny": Part(
         matmuls.SKINNY,
-        (matmul(matmuls.int8_weights, 1, 16, 32, tags=("skinny", "memory-bound")),),
+        (matmul(programs.int8_weights, 1, 16, 32, tags=("skinny", "memory-bound")),),
         ("plain-1x14336x4096-nt-bfloat16", "int8_weights-4x4096x4096-nt-bfloat16"),
     ),
     "tma": Part(matmuls.TMA, (matmuls.gated_layer(16, 16, 32),), ("gated-4096x14336x4096",)),
@@ -85,17 +85,17 @@ PARTS = {
         ),
     ),
     "softmax": Part(
-        reductions.sweep(reductions.softmax, reductions.cross_entropy),
-        (reduction(reductions.softmax, 4, 64, "on-chip"),),
+        reductions.sweep(programs.softmax, programs.cross_entropy),
+        (reduction(programs.softmax, 4, 64, "on-chip"),),
         ("softmax-32768x4096", "cross_entropy-2048x65536"),
     ),
     "norms": Part(
-        reductions.sweep(reductions.layer_norm, reductions.rms_norm),
-        (reduction(reductions.rms_norm, 4, 64, "on-chip"),),
+        reductions.sweep(programs.layer_norm, programs.rms_norm),
+        (reduction(programs.rms_norm, 4, 64, "on-chip"),),
         ("rms_norm-32768x4096",),
     ),
     "long-rows": Part(
-        reductions.LONG_ROWS, (reduction(reductions.row_sum, 2, 512, "long-rows"),), ("softmax-4x4194304",)
+        reductions.LONG_ROWS, (reduction(programs.row_sum, 2, 512, "long-rows"),), ("softmax-4x4194304",)
     ),
     "launches": Part(chains.CHAINS, (chains.chain(chains.matmuls, 1),), ("softmaxes-32",)),
     "llama-1b": Part((prefill("1b", 512), prefill("1b", 2048)), (prefill("tiny", 5, _TINY),), models=True),
@@ -103,15 +103,17 @@ PARTS = {
     "llama-8b": Part((prefill("8b", 512), prefill("8b", 2048)), (prefill("tiny", 7, _TINY),), models=True),
     "training": Part((training("135m", 1024, _FEW_LAYERS),), (training("tiny", 4, _TINY),), models=True),
     "sums": Part(
-        reductions.sweep(reductions.row_sum, reductions.residual_norm),
-        (reduction(reductions.residual_norm, 4, 64, "on-chip"),),
+        reductions.sweep(programs.row_sum, programs.residual_norm),
+        (reduction(programs.residual_norm, 4, 64, "on-chip"),),
     ),
     "norm-backward": Part(
-        reductions.sweep(reductions.layer_norm_backward),
-        (reduction(reductions.layer_norm_backward, 4, 64, "on-chip"),),
+        reductions.sweep(programs.layer_norm_backward),
+        (reduction(programs.layer_norm_backward, 4, 64, "on-chip"),),
         ("layer_norm_backward-32768x4096",),
     ),
-    CALIBRATION: Part(calibration.CASES, calibration.REHEARSED, calibration.SHORT),
+    CALIBRATION: Part(
+        calibration.CASES, calibration.claimed([matmul(programs.plain, 16, 16, 64)]), calibration.SHORT
+    ),
 }
 """Those that have cases."""
 

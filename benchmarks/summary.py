@@ -7,11 +7,16 @@ import statistics
 from benchmarks import records
 from benchmarks.parts import NAMES
 from benchmarks.run import journal
-from benchmarks.run.job import FAILURES, Outcome
 from benchmarks.targets import TARGETS, bandwidth_share, speedup
+from inductor_ext.measure.job import FAILURES, Outcome
 
 _NOT_MEASURED = "REHEARSAL: no GPU was used, and these numbers are not measurements."
-_COMPARED = {"tma": "TMA's speed over pointers'", "dependent": "Dependent launch's speed over a plain one's"}
+_COMPARED = {
+    ("strategy", "tma"): "TMA's speed over pointers'",
+    ("strategy", "ring"): "The Gluon ring's speed over pointers'",
+    ("strategy", "warps"): "The Gluon reduction's speed over the plain one's",
+    ("dependent", True): "Dependent launch's speed over a plain one's",
+}
 _RIVALS = ("eager", "inductor", "max-autotune")
 
 
@@ -36,11 +41,12 @@ def _calibrations(folders):
 
 def _comparison(lines, feature, title):
     """For each problem, our fastest build with a feature against our fastest without it."""
-    fastest = collections.defaultdict(dict)
+    (key, value), fastest = feature, collections.defaultdict(dict)
     for line in (line for line in lines if line.get("schedule") != "library"):
-        others = [line.get(other) for other in _COMPARED if other != feature]
-        times, has_it = fastest[repr((line["problem"], others))], bool(line.get(feature))
-        times[has_it] = min(line["us"], times.get(has_it, math.inf))
+        if not line.get(key) or line[key] == value:
+            other = line.get("dependent" if key == "strategy" else "strategy")
+            times, has_it = fastest[repr((line["problem"], other))], bool(line.get(key))
+            times[has_it] = min(line["us"], times.get(has_it, math.inf))
     if not (ratios := [times[False] / times[True] for times in fastest.values() if len(times) == 2]):
         return None
     spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"

@@ -17,6 +17,14 @@ class InvarianceWarning(UserWarning):
     """Under `batch_invariant`, a graph has ops whose order of arithmetic is not ours to fix."""
 
 
+class ProfileWarning(UserWarning):
+    """A calibration's profile is damaged, or is for another machine, and is not used."""
+
+
+class SkipWarning(UserWarning):
+    """The option `skip` has a name that no kernel has."""
+
+
 class Mismatch(RuntimeError):
     """Under `verify`, a kernel's result differs from ATen's by more than rounding explains."""
 

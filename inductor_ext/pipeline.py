@@ -11,6 +11,7 @@ import logging
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 from inductor_ext.emit.module import emit
 from inductor_ext.emit.source import Call, Source
@@ -30,9 +31,10 @@ from inductor_ext.runtime.toolchain import (
     replacing_cache_entries,
 )
 from inductor_ext.strategies import Schedule, Strategy, strategies_for
+from inductor_ext.traits import DEPENDENT, traits_of
 from inductor_ext.transforms.specialise import Variant, specialise
 from schedules.cost import Estimate, gains_from_dependent_launch
-from schedules.target import Chip, target_for
+from schedules.target import Chip, Target
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,9 @@ class Built:
     estimate: Estimate
     runners_up: tuple[tuple[Schedule, float], ...]
     """The next best schedules, with their predicted microseconds."""
+    rejected: tuple[tuple[Schedule, str], ...]
+    """The schedules that were tried first, and what was wrong with each."""
+    traits: frozenset[str]
     slowdown: float
     """Its predicted time over that of the schedule that was planned, which may not have fitted."""
 
@@ -96,68 +101,70 @@ def _require_a_legal_grid(source: Source, call: Call, chip: Chip) -> None:
 
 def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
     """Under the planned strategy, unless that fails or this launch is unlike the traced one."""
-    arguments, is_as_traced = (
-        variant.arguments(sizes),
-        sizes == spec.hints and variant == traced_variant(spec),
-    )
-    strategies = strategies_for(variant.region, arguments, target_for(spec.chip), spec.options.gluon)
-    if is_as_traced:
+    arguments = variant.arguments(sizes)
+    strategies = strategies_for(variant.region, arguments, spec.target, spec.options.gluon)
+    if sizes == spec.hints and variant == traced_variant(spec):
         strategies.sort(key=lambda each: each.name != spec.strategy)
-    for strategy in strategies[:-1]:
+    planned_us = None
+    for strategy in strategies:
+        problem = strategy.describe(variant.region, arguments, True)
+        schedule = strategy.candidates(problem, spec.target)[_rank(spec, variant, strategy, problem)]
+        planned_us = planned_us or strategy.estimate(problem, schedule, spec.target).us
         try:
-            return _fitted(spec, variant, arguments, strategy)
-        except (Unsupported, BuildError) as reason:
-            log.debug("%s cannot use %s: %s", spec.name, strategy.name, reason)
-    return _fitted(spec, variant, arguments, strategies[-1])
+            return _fitted(spec, variant, arguments, strategy, schedule, planned_us)
+        except (Unsupported, BuildError) as error:
+            log.debug("%s cannot use %s: %s", spec.name, strategy.name, error)
+            last_error = error
+    raise last_error
 
 
-def _fitted(spec: Spec, variant: Variant, arguments: tuple[int, ...], strategy: Strategy) -> Built:
-    target = target_for(spec.chip)
-    problem = strategy.describe(variant.region, arguments, True)
-    ranked = strategy.candidates(problem, target)
-    as_timed = (
-        spec.rank
-        and variant == traced_variant(spec)
-        and problem == strategy.describe(variant.region, variant.arguments(spec.hints), True)
-    )
-    schedule = ranked[spec.rank if as_timed else 0]
-    first_us = strategy.estimate(problem, schedule, target).us
-    dependent = (
-        spec.options.dependent_launch and strategy.can_wait and gains_from_dependent_launch(first_us, target)
-    )
+def _rank(spec: Spec, variant: Variant, strategy: Strategy, problem: Any) -> int:
+    """The schedule that won when they were timed, if this is the launch that was timed. Else the best."""
+    is_traced = spec.rank and strategy.name == spec.strategy and variant == traced_variant(spec)
+    if is_traced and problem == strategy.describe(variant.region, variant.arguments(spec.hints), True):
+        return spec.rank
+    return 0
+
+
+def _fitted(
+    spec: Spec,
+    variant: Variant,
+    arguments: tuple[int, ...],
+    strategy: Strategy,
+    schedule: Schedule,
+    planned_us: float,
+) -> Built:
+    """Go from a schedule to smaller and safer ones, until its binary is one to run."""
+    target, region = spec.target, variant.region
+    problem = strategy.describe(region, arguments, True)
+    ranked, rejected = strategy.candidates(problem, target), {}
+    may_wait = spec.options.dependent_launch and strategy.can_wait
+    dependent = may_wait and gains_from_dependent_launch(planned_us, target)
     while True:
+        traits = traits_of(region, strategy, problem, schedule, dependent)
+        if form := target.bars(traits):
+            if DEPENDENT not in form:
+                raise Unsupported(f"calibration found a fault on this GPU in kernels with {', '.join(form)}")
+            dependent = False
+            continue
         source, barriers = write(spec, variant, strategy, schedule, dependent)
         _require_a_legal_grid(source, source.call(arguments), spec.chip)
         used = _resources(source, spec.chip)
-        too_large = used.shared_bytes > spec.chip.shared_bytes_per_block
-        if not (too_large or used.spill_bytes or used.fault):
-            break
-        log.debug("%s under %s: %s", spec.name, schedule, used)
         if used.fault == RUNS_AHEAD:
             dependent = False
             continue
-        if not (too_large or used.spill_bytes):
-            if not (safer := strategy.safer(problem, schedule, target)):
-                raise Unsupported(f"under every schedule, {used.fault}")
-            problem, schedule = safer
-            continue
-        smaller = strategy.shrink(problem, schedule, target, "shared memory" if too_large else "registers")
-        if smaller is None and too_large:
-            raise BuildError(
-                f"its smallest schedule ({schedule}) needs {used.shared_bytes} bytes of shared memory, "
-                f"and {spec.chip.name} allows {spec.chip.shared_bytes_per_block}"
-            )
-        if smaller is None and used.fault:
-            raise Unsupported(f"under every schedule, {used.fault}")
-        if smaller is None:
+        if not (flaw := flaw_of(used, spec.chip)):
+            break
+        log.debug("%s under %s: %s", spec.name, schedule, flaw)
+        if not (remedy := _remedy(strategy, problem, schedule, used, target)):
             break  # Spilling is slow, but it runs.
-        schedule = smaller
-    slowdown = strategy.estimate(problem, schedule, target).us / first_us
-    if spec.region.invariant:  # The schedule was chosen for a nominal number of rows.
-        problem = strategy.describe(variant.region, arguments, False)
-    others = [
-        (x, strategy.estimate(problem, x, target).us) for x in ranked[: _RUNNERS_UP + 1] if x != schedule
-    ]
+        rejected[schedule] = flaw
+        problem, schedule = remedy
+    slowdown = strategy.estimate(problem, schedule, target).us / planned_us
+    if spec.region.invariant or arguments:  # The schedule was chosen for other sizes than these.
+        exact = strategy.describe(region, arguments, False)
+        problem = replace(exact, awaited=True) if getattr(problem, "awaited", False) else exact
+    others = [other for other in ranked[: _RUNNERS_UP + 1] if other != schedule][:_RUNNERS_UP]
     return Built(
         strategy,
         schedule,
@@ -165,9 +172,39 @@ def _fitted(spec: Spec, variant: Variant, arguments: tuple[int, ...], strategy: 
         barriers,
         used,
         strategy.estimate(problem, schedule, target),
-        tuple(others[:_RUNNERS_UP]),
+        tuple((other, strategy.estimate(problem, other, target).us) for other in others),
+        tuple(rejected.items()),
+        traits,
         slowdown,
     )
+
+
+def flaw_of(used: Resources, chip: Chip) -> str | None:
+    if used.shared_bytes > chip.shared_bytes_per_block:
+        return f"it needs {used.shared_bytes} bytes of shared memory"
+    return f"it spills {used.spill_bytes} bytes" if used.spill_bytes else used.fault
+
+
+def _remedy(
+    strategy: Strategy, problem: Any, schedule: Schedule, used: Resources, target: Target
+) -> tuple[Any, Schedule] | None:
+    """What to try after a flawed binary. None if nothing is left, and its only flaw is that it spills."""
+    limit = target.chip.shared_bytes_per_block
+    if used.shared_bytes > limit:
+        if smaller := strategy.shrink(problem, schedule, target, "shared memory"):
+            return problem, smaller
+        raise BuildError(
+            f"its smallest schedule ({schedule}) needs {used.shared_bytes} bytes of shared memory, "
+            f"and {target.chip.name} allows {limit}"
+        )
+    if used.spill_bytes:
+        smaller = strategy.shrink(problem, schedule, target, "registers")
+        remedy = (problem, smaller) if smaller else None
+    else:
+        remedy = strategy.safer(problem, schedule, target)
+    if used.fault and not remedy:
+        raise Unsupported(f"under every schedule, {used.fault}")
+    return remedy
 
 
 def build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:

@@ -53,7 +53,7 @@ class Strategy:
         walker.refusal(region)
     )
     on_request: bool = False
-    """It is synchronised by hand and has never run on hardware, so only the option `gluon` brings it."""
+    """It is synchronised by hand, so only the option `gluon`, or a calibration that it won, brings it."""
     can_wait: bool = True
     """Its kernels can be launched as dependent ones. The ring's spare warps would exit without waiting."""
     invariant: bool = False
@@ -151,16 +151,22 @@ STRATEGIES = [
     ),
     TILES,
 ]
-"""Where several support a region the first is taken, except that TMA has to win by its price."""
+"""Where several support a region the first is taken, except that main loops compete by price."""
 
 
 def strategies_for(region: Region, sizes: tuple[int, ...], target: Target, gluon: bool) -> list[Strategy]:
     """Those that can run a region, the preferred one first. Raises `Unsupported` if there is none."""
+
+    def is_offered(strategy: Strategy) -> bool:
+        return gluon or not strategy.on_request or target.trusts(strategy.name)
+
     kind = TILES.kind if region.in_tiles else region.kind
     allowed = (x for x in STRATEGIES if (x.kind, x.invariant) == (kind, region.invariant))
-    verdicts = [(x, x.supports(region, sizes, target)) for x in allowed if gluon or not x.on_request]
+    verdicts = [(x, x.supports(region, sizes, target)) for x in allowed if is_offered(x)]
     if not (able := [strategy for strategy, support in verdicts if support]):
         raise Unsupported(verdicts[-1][1].obstacle)
-    if TMA in able and best_main_loop(describe_matmul(region, sizes, True), target, ("tma",))[0] != "tma":
-        able.sort(key=lambda each: each is TMA)
+    if POINTERS in able and len(able) > 1:
+        others: tuple[MainLoop, ...] = ("tma", "ring") if gluon else ("tma",)
+        best, _, _ = best_main_loop(describe_matmul(region, sizes, True), target, others)
+        able.sort(key=lambda each: (each.name != best, each is not POINTERS))
     return able

@@ -117,15 +117,19 @@ def _split_handicap(piece: Matmul, tile: Tile, splits: int, target: Target) -> f
 def best_main_loop(
     problem: Matmul, target: Target, others: tuple[MainLoop, ...]
 ) -> tuple[MainLoop, Tile, Estimate]:
-    """The ring is only among the `others` on request, and is then taken. TMA has to beat pointers."""
+    """The ring is only among the `others` on request, and is then taken. Otherwise the price decides.
+
+    Where a calibration trusts the ring, it competes wherever TMA does.
+    """
     tiles: dict[MainLoop, Tile] = {"pointers": deduce(problem, target).tile}
-    for loop in others:
-        if not persistent.refusal(problem, target, loop):
+    rivals: tuple[MainLoop, ...] = ("tma", "ring") if "tma" in others and target.trusts("ring") else others
+    for loop in rivals:
+        if not (persistent.refusal(problem, target, loop) or target.bars({loop})):
             tiles[loop] = persistent.candidates(problem, target, loop)[0].tile
     kernels = {loop: estimate(problem, tile, target, main_loop=loop) for loop, tile in tiles.items()}
-    best = (
-        "ring" if "ring" in tiles else min(tiles, key=lambda x: kernels[x].us * _TMA_MARGIN ** (x == "tma"))
-    )
+    best = min(tiles, key=lambda loop: kernels[loop].us * _TMA_MARGIN ** (loop != "pointers"))
+    if "ring" in others and "ring" in tiles:
+        best = "ring"
     return best, tiles[best], kernels[best]
 
 

@@ -2,12 +2,13 @@
 
 import functools
 import re
+from collections.abc import Set
 from dataclasses import dataclass, fields, replace
 from importlib import resources
 from importlib.resources.abc import Traversable
 
-from schedules.bounds import Cost, Count, Efficiency, Flag, Name, Order, Positive, Share
-from schedules.target_files import Table, read_folder
+from schedules.loading.bounds import Cost, Count, Efficiency, Flag, Name, Order, Positive, Share
+from schedules.loading.files import Table, read_folder
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,18 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """What `inductor-ext calibrate` found on one GPU."""
+
+    constants: tuple[tuple[str, float], ...] = ()
+    """Those of `Rates` that its timings constrain."""
+    barred: tuple[tuple[str, ...], ...] = ()
+    """For each form of kernel that failed, its traits. No kernel that has all of them is used."""
+    trusted: tuple[str, ...] = ()
+    """The strategies that are synchronised by hand, and that passed and won there."""
+
+
+@dataclass(frozen=True)
 class Target:
     chip: Chip
     instructions: tuple[Instruction, ...]
@@ -170,6 +183,21 @@ class Target:
     rates: Rates
     fitted: bool = False
     """Whether the rates were fitted to timings of this model of GPU."""
+    calibration: Calibration | None = None
+
+    def calibrated(self, calibration: Calibration | None) -> "Target":
+        if calibration is None:
+            return self
+        rates = replace(self.rates, **dict(calibration.constants))
+        return Target(self.chip, self.instructions, rates, self.fitted or rates != self.rates, calibration)
+
+    def trusts(self, strategy: str) -> bool:
+        return self.calibration is not None and strategy in self.calibration.trusted
+
+    def bars(self, traits: Set[str]) -> tuple[str, ...] | None:
+        """The traits of a form that failed on this GPU, if a kernel with these would have that form."""
+        barred = self.calibration.barred if self.calibration else ()
+        return next((form for form in barred if traits >= set(form)), None)
 
     def is_named_in(self, device_name: str) -> bool:
         """A GeForce RTX 4090 names the rtx4090, and an RTX A1000 does not name the a100."""

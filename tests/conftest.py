@@ -1,13 +1,17 @@
 import os
+from unittest import mock
 
 # Spares Inductor's CPU backend from probing the compiler for each vector instruction set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# The tests are of the default constants, whatever this machine has been calibrated to.
+os.environ["INDUCTOR_EXT_PROFILE"] = ""
 
 import pytest
 import torch
 import triton
 
 import inductor_ext  # noqa: F401  (registers the backend in a checkout that is not installed)
+from inductor_ext.measure.worker import Link
 
 
 @pytest.fixture(autouse=True)
@@ -44,3 +48,9 @@ def scratch_for_the_sanitiser():
         triton.set_allocator(
             lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda")
         )
+
+
+@pytest.fixture
+def link(tmp_path):
+    """A worker's link to a pool that lets it go at once."""
+    return Link(mock.Mock(), tmp_path / "gpu.lock")

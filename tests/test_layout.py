@@ -10,7 +10,19 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     *("errors", "options", "region", "transforms", "ir", "emit", "runtime", "simulate", "verify"),
-    *("strategies", "pipeline", "kernel", "fx", "plan", "inductor", "report", "cli"),
+    *(
+        "strategies",
+        "traits",
+        "pipeline",
+        "kernel",
+        "fx",
+        "plan",
+        "inductor",
+        "report",
+        "measure",
+        "calibrate",
+        "cli",
+    ),
 ]
 
 
@@ -63,7 +75,10 @@ def test_schedules_need_neither_torch_nor_triton():
 
 @pytest.mark.parametrize(
     ("package", "names"),
-    [("inductor_ext", ["SyncError", "check", "explain"]), ("schedules", ["Matmul", "Tile", "predict_us"])],
+    [
+        ("inductor_ext", ["SyncError", "check", "explain", "inductor_config"]),
+        ("schedules", ["Matmul", "Tile", "predict_us"]),
+    ],
 )
 def test_public_names(package, names):
     module = importlib.import_module(package)

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.case import Case
+from inductor_ext.measure.case import Case
 
 _WIDTH = 64
 

@@ -3,47 +3,18 @@
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 
-from benchmarks.case import Case
-
-
-def bias_relu(x, weight, bias):
-    return F.relu(F.linear(x, weight, bias))
-
-
-def bias_gelu_residual(x, weight, bias, residual):
-    return F.gelu(F.linear(x, weight, bias)) + residual
-
-
-def scale_silu(x, weight, scale):
-    return F.silu(F.linear(x, weight) * scale)
-
-
-def plain(x, weight, bias):
-    return F.linear(x, weight)
-
-
-def bias_gelu(x, weight, bias):
-    return F.gelu(F.linear(x, weight, bias))
-
-
-def int8_weights(x, weight, scale):
-    return F.linear(x, weight.to(x.dtype)) * scale
-
-
-def matmul(fn, m, n, k, layout="nt", dtype=torch.float16, tags=None):
-    """The weight is stored [N, K] in the layout "nt", as `nn.Linear` has it, and [K, N] in "nn"."""
-
-    def inputs():
-        weight = torch.randn(n, k, dtype=dtype) if layout == "nt" else torch.randn(k, n, dtype=dtype).t()
-        residual = [torch.randn(m, n, dtype=dtype)] if fn is bias_gelu_residual else []
-        weight = (weight * 20).to(torch.int8) if fn is int8_weights else weight * k**-0.5
-        return torch.randn(m, k, dtype=dtype), weight, torch.randn(n, dtype=dtype), *residual
-
-    name = f"{fn.__name__}-{m}x{n}x{k}-{layout}-{str(dtype).removeprefix('torch.')}"
-    return Case(name, lambda: fn, inputs, tags or ("unaligned" if n % 16 or k % 16 else "aligned",))
-
+from inductor_ext.measure.case import Case
+from inductor_ext.measure.programs import (
+    bias_gelu,
+    bias_gelu_residual,
+    bias_relu,
+    gated,
+    int8_weights,
+    matmul,
+    plain,
+    scale_silu,
+)
 
 UNALIGNED = (
     matmul(bias_gelu_residual, 1000, 1000, 1000),
@@ -90,10 +61,6 @@ GLUON = (
         for barriers in ("pruned", "pessimistic")
     ),
 )
-
-
-def gated(x, gate, up):
-    return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
 def gated_layer(m, n, k):

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from benchmarks.case import Case
 from inductor_ext.cli import llama
+from inductor_ext.measure.case import Case
 
 _CACHED_TOKENS = 512
 

@@ -8,21 +8,15 @@ import gzip
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import records
+from inductor_ext.calibrate.timings import Problem, Timing
 from schedules.copy import Copy
 from schedules.matmul import Epilogue, Matmul, Prologue, Tile
 from schedules.reduction import Reduction, ReductionSchedule
 from schedules.target import targets
-
-Problem = Matmul | Reduction | Copy
-Choice = Any
-"""A matmul's `Tile` or None for the library, a `ReductionSchedule`, None for a copy."""
-
-LARGE_WEIGHT_BYTES = 24 << 20
 
 _PROBLEMS = {"matmul": Matmul, "reduction": Reduction, "copy": Copy}
 _CHOICES = {"matmul": Tile, "reduction": ReductionSchedule}
@@ -31,43 +25,23 @@ _RECORDINGS_SOURCE = "NVIDIA's aiconfigurator-core"
 _HELD_OUT_ONE_IN = 4
 
 
-@dataclass(frozen=True)
-class Timing:
-    problem: Problem
-    choice: Choice
-    us: float
-    alone: bool = False
-    """Timed as a single launch between events after L2 was flushed, rather than within a stream."""
-    source: str = ""
-
-    @property
-    def is_library(self) -> bool:
-        return isinstance(self.problem, Matmul) and self.choice is None
-
-    @property
-    def moved_bytes(self) -> int:
-        """A matmul's operands and product."""
-        problem = self.problem
-        assert isinstance(problem, Matmul)
-        return sum(problem.operand_bytes) + problem.product_elements * problem.product_item_bytes
-
-    @property
-    def has_large_weight(self) -> bool:
-        """A smaller one may have stayed in L2 between launches, which no prediction assumes."""
-        return isinstance(self.problem, Matmul) and self.problem.operand_bytes[1] >= LARGE_WEIGHT_BYTES
-
-
 def held_out(problem: Problem) -> bool:
     """Decided by the weight's shape, so that it is not fitted to at any number of rows, dtype or layout."""
     sizes = (problem.n, problem.k) if isinstance(problem, Matmul) else (problem.rows, problem.columns)
     return zlib.crc32(repr(sizes).encode()) % _HELD_OUT_ONE_IN == 0
 
 
-def to_record(problem: Problem, choice: Choice, us: float) -> dict:
+def to_record(timing: Timing) -> dict:
     """The part of a line of the sweep's file that `read` needs, apart from where it was measured."""
-    [kind] = (name for name, cls in _PROBLEMS.items() if isinstance(problem, cls))
-    fields = dataclasses.asdict(choice) if choice else None
-    return {"kind": kind, "problem": dataclasses.asdict(problem), "choice": fields, "us": us}
+    [kind] = (name for name, cls in _PROBLEMS.items() if isinstance(timing.problem, cls))
+    return {
+        "kind": kind,
+        "problem": dataclasses.asdict(timing.problem),
+        "choice": dataclasses.asdict(timing.choice) if timing.choice else None,
+        "us": timing.us,
+        "strategy": timing.strategy,
+        "dependent": timing.dependent,
+    }
 
 
 def read(paths: Iterable[Path]) -> dict[str, list[Timing]]:
@@ -101,8 +75,6 @@ def _sweep(file: Path) -> Iterator[tuple[str, Timing]]:
     for line in records.read(file):
         if not line["measured"]:
             raise ValueError("it comes from a rehearsal, which measures nothing")
-        if line.get("tma") or line.get("dependent"):
-            continue  # The constants are those of plain launches on pointers.
         fields: dict[str, Any] = {
             key: tuple(each) if isinstance(each, list) else each for key, each in line["problem"].items()
         }
@@ -113,11 +85,12 @@ def _sweep(file: Path) -> Iterator[tuple[str, Timing]]:
                 tuple(prologue["operations"]), prologue["running"], tuple(prologue["passes"])
             )
         choice = _CHOICES[line["kind"]](**line["choice"]) if line["choice"] else None
+        launch = {key: line[key] for key in ("strategy", "dependent") if key in line}
         device = line["environment"]["device"]
         problem = _PROBLEMS[line["kind"]](**fields)
         yield (
             _target_name(device),
-            Timing(problem, choice, line["us"], source=f"the calibration sweep on {device}"),
+            Timing(problem, choice, line["us"], source=f"the calibration sweep on {device}", **launch),
         )
 
 

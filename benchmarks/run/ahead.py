@@ -8,28 +8,9 @@ import torch
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.benchmarking import benchmarker
 
-from benchmarks.run import device
-
-STRICT = {"dynamic": False, "fullgraph": True}
-"""For `torch.compile`: one shape, and no graph break or recompile limit that falls back to eager unseen."""
-
 
 class _Compiled(Exception):
     """Raised in place of running the graph. Dynamo keeps what it has compiled."""
-
-
-def ours(fn, options, rehearsal):
-    options = {**options, "simulate": "h100"} if rehearsal else dict(options)
-    return torch.compile(fn, backend="inductor_ext", options=options, **STRICT)
-
-
-def build(case, rehearsal, link):
-    """A case's function and arguments, on the device."""
-    with link.gpu_turn(), device.where(rehearsal):
-        built = case.function(), case.inputs()
-        device.synchronize()
-        device.give_back_memory()
-    return built
 
 
 def compile_call(fn, args, link):

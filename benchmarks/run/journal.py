@@ -5,7 +5,7 @@ import re
 
 from benchmarks import records
 from benchmarks.parts import CALIBRATION, MAX_AUTOTUNE, NUMERICS, PARTS
-from benchmarks.run.job import FAILURES, FATAL, Outcome
+from inductor_ext.measure.job import FAILURES, FATAL, Outcome
 
 PASSED, FAILED, UNFINISHED, RAN_NOTHING = "passed", "FAILED", "unfinished", "ran nothing"
 

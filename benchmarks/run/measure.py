@@ -10,36 +10,36 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.records import CUDA_GRAPH, MODES, NO_GRAPH
-from benchmarks.run import ahead, device, watch
-from inductor_ext.cli import accuracy
-from inductor_ext.cli.timing import ROUNDS, time_interleaved
+from benchmarks.run import ahead
+from benchmarks.run.rehearsal import Rehearsal
+from inductor_ext.measure import accuracy, device, watch
+from inductor_ext.measure.bench import STRICT
+from inductor_ext.measure.timing import ROUNDS, time_interleaved
 
 _TIMES_L2 = 4
 _MOST_INPUT_SETS = 32
 _COPY_TIMES_L2 = 10
 
 CONTENDERS = {
-    "eager": lambda fn, options, rehearsal: fn,
-    "inductor": lambda fn, options, rehearsal: torch.compile(fn, **ahead.STRICT),
-    "max-autotune": lambda fn, options, rehearsal: torch.compile(
-        fn, mode="max-autotune-no-cudagraphs", **ahead.STRICT
-    ),
-    "ours": ahead.ours,
+    "eager": lambda fn, options, bench: fn,
+    "inductor": lambda fn, options, bench: torch.compile(fn, **STRICT),
+    "max-autotune": lambda fn, options, bench: torch.compile(fn, mode="max-autotune-no-cudagraphs", **STRICT),
+    "ours": lambda fn, options, bench: bench.compiled(fn, options),
 }
 """Ours comes last, so that no rival's first call is blamed on our kernels."""
 USUAL_CONTENDERS = tuple(name for name in CONTENDERS if name != "max-autotune")
 
 
 @torch.no_grad()
-def measure(case, contenders, rehearsal, link):
+def measure(case, contenders, bench, link):
     """The case's record. A contender that fails has a "failure", and the others go on."""
-    fn, args = ahead.build(case, rehearsal, link)
-    ready, results = compile_contenders(case, fn, args, contenders, rehearsal, link)
+    fn, args = bench.built(case, link)
+    ready, results = compile_contenders(case, fn, args, contenders, bench, link)
     link.wait_until_alone()
     _check(fn, args, ready, results, link)
     ready = {name: each for name, each in ready.items() if "failure" not in results[name]}
 
-    where, moved_bytes = device.where(rehearsal), _bytes([args, fn(*args)])
+    where, moved_bytes = bench.where, _bytes([args, fn(*args)])
     weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
     overflowing_bytes = _TIMES_L2 * device.l2_bytes() - _bytes(weights)
     sets = max(1, min(math.ceil(overflowing_bytes / moved_bytes), _MOST_INPUT_SETS))
@@ -48,7 +48,9 @@ def measure(case, contenders, rehearsal, link):
     copy_bytes = _COPY_TIMES_L2 * device.l2_bytes()
     ceiling = {"copy": _copy(copy_bytes, where)} if "memory-bound" in case.tags else {}
     timings = {
-        mode: time_interleaved(ready | ceiling, argument_sets, mode == CUDA_GRAPH, 1 if rehearsal else ROUNDS)
+        mode: time_interleaved(
+            ready | ceiling, argument_sets, mode == CUDA_GRAPH, 1 if isinstance(bench, Rehearsal) else ROUNDS
+        )
         for mode in MODES
     }
 
@@ -84,13 +86,13 @@ def _training(model):
     return step_of
 
 
-def compile_contenders(case, fn, args, names, rehearsal, link):
+def compile_contenders(case, fn, args, names, bench, link):
     """The contenders that compiled, and the beginning of each one's result. None of them has run yet."""
     step_of = _training(fn) if case.trains else lambda each: each
     ready, results = {}, {}
     for name in names:
         try:
-            contender = step_of(CONTENDERS[name](fn, case.options, rehearsal))
+            contender = step_of(CONTENDERS[name](fn, case.options, bench))
             seconds = 0.0 if name == "eager" else ahead.compile_call(contender, args, link)
         except Exception:
             results[name] = _failure()

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from _pytest.mark.expression import Expression
 
-from benchmarks import forms
 from benchmarks.parts import CALIBRATION, FORMS, MAX_AUTOTUNE, NUMERICS, PARTS, SANITISER, cases_of
 from benchmarks.run import project_tests, tasks
-from benchmarks.run.job import Job
+from benchmarks.run.rehearsal import FORMS as REHEARSED_FORMS
+from inductor_ext.calibrate import forms
+from inductor_ext.measure.bench import Bench
+from inductor_ext.measure.job import Job
 
 _MODEL_PATIENCE_SECONDS = 360
 _AUTOTUNING_SLOWDOWN = 3
@@ -45,7 +47,7 @@ def stages(names, keyword="", rehearsal=None):
     matches = _matcher(keyword)
 
     def job(part, name, task, patience_seconds=Job.patience_seconds):
-        return Job(part, name, functools.partial(tasks.run, task, name, rehearsal), patience_seconds)
+        return Job(part, name, functools.partial((rehearsal or Bench()).run, task, name), patience_seconds)
 
     def cases(parts, first):
         """A rehearsal's cases all come first."""
@@ -67,8 +69,8 @@ def stages(names, keyword="", rehearsal=None):
         collect = functools.partial(project_tests.collect, part, keyword, rehearsal)
         return (Job(part, project_tests.COLLECTION, collect),) if part in names else ()
 
-    checked = (forms.REHEARSED if rehearsal else forms.FORMS) if FORMS in names else ()
-    checks = tuple(job(FORMS, form.name, tasks.check_form) for form in checked if matches(form.name))
+    checked = REHEARSED_FORMS if rehearsal else [form.name for form in forms.FORMS]
+    checks = tuple(job(FORMS, name, tasks.check_form) for name in checked if FORMS in names and matches(name))
     calibration = [CALIBRATION] if CALIBRATION in names else []
     contested = [part for part in PARTS if part != CALIBRATION]
     chosen = [part for part in contested if part in names]

@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 
 from benchmarks.parts import NUMERICS, SANITISER
-from benchmarks.run import tasks, watch
-from benchmarks.run.job import Job, Outcome, Result
+from inductor_ext.measure import watch
+from inductor_ext.measure.bench import Bench
+from inductor_ext.measure.job import Job, Outcome, Result
 
 COLLECTION = "collecting the tests"
 
@@ -42,7 +43,7 @@ def collect(part, keyword, rehearsal, link):
     plugin = _Plugin()
     status, output = _pytest([*_SELECTIONS[part], "-k", keyword, "--collect-only", "-qq"], plugin)
     jobs = tuple(
-        Job(part, test, functools.partial(tasks.run, _run_test, test, rehearsal), _PATIENCE_SECONDS)
+        Job(part, test, functools.partial((rehearsal or Bench()).run, _run_test, test), _PATIENCE_SECONDS)
         for test in (plugin.tests[:1] if rehearsal else plugin.tests)
     )
     if status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
@@ -50,7 +51,7 @@ def collect(part, keyword, rehearsal, link):
     return Result(Outcome.FAILED, output, jobs=jobs)
 
 
-def _run_test(test, rehearsal, link):
+def _run_test(test, bench, link):
     plugin = _Plugin(only=test)
     with watch.without_waiting(link):
         status, output = _pytest([test.partition("::")[0]], plugin)

@@ -4,11 +4,16 @@ import contextlib
 import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import ClassVar
 from unittest import mock
 
-from benchmarks.run import device, watch
-from inductor_ext.cli import timing
+import torch
 
+from inductor_ext.measure import device, timing, watch
+from inductor_ext.measure.bench import Bench
+
+FORMS = ("mma-sync", "row-in-a-warp")
+"""Those that are small enough for the simulator."""
 _PLANTED_HANG_SECONDS = 1
 
 
@@ -36,8 +41,13 @@ def stand_in_cuda():
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Rehearsal(Bench):
     """Each field is the name of a job whose first kernel is made to go wrong."""
+
+    where: ClassVar = torch.device("cpu")
+    options: ClassVar = {"simulate": "h100"}
+    environment: ClassVar = {"CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+    repeats, most_schedules, rounds = 2, 2, 1
 
     crash: str | None = None
     hang: str | None = None

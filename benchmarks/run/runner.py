@@ -5,13 +5,14 @@ import tempfile
 import time
 
 from benchmarks import records
-from benchmarks.run.job import FAILURES, Outcome
 from benchmarks.run.plan import Workers
-from benchmarks.run.pool import Pool
+from benchmarks.run.rehearsal import Rehearsal
+from inductor_ext.measure.job import FAILURES, Outcome
+from inductor_ext.measure.pool import Pool
+from inductor_ext.runtime import profile
 
-_ONE_CORE_EACH = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_DEFAULT_CONSTANTS = {profile.VARIABLE: ""}
 _SANITISING = {"TRITON_INSTRUMENTATION_MODE": "consan", "CUDA_LAUNCH_BLOCKING": "1"}
-_REHEARSING = {"CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
 
 class Runner:
@@ -25,7 +26,9 @@ class Runner:
         for kind, neighbours in itertools.groupby(stages, lambda stage: stage.workers):
             with (
                 tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-                Pool(self._workers, self._environment(kind, scratch), scratch, self._deadline) as pool,
+                Pool(
+                    self._workers, self._environment(kind, scratch), scratch, self._deadline, records.ROOT
+                ) as pool,
             ):
                 for stage in neighbours:
                     if self._seconds_left() > 0 and self._journal.due(stage.jobs):
@@ -36,7 +39,7 @@ class Runner:
         # Empty caches make compile times true, and keep out what another device's autotuning chose.
         caches = {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "TRITON_CACHE_DIR": f"{scratch}/triton"}
         sanitising = _SANITISING if kind is Workers.SANITISING else {}
-        return _ONE_CORE_EACH | (_REHEARSING if self._rehearsal else caches) | sanitising
+        return _DEFAULT_CONSTANTS | (Rehearsal.environment if self._rehearsal else caches) | sanitising
 
     def _run_jobs(self, jobs, pool):
         due, found, started_at = self._journal.due(jobs), [], {}
@@ -46,7 +49,7 @@ class Runner:
             self._journal.note([job], Outcome.INTERRUPTED)  # This stands if the whole run is killed.
 
         for done, (job, result) in enumerate(pool.run(due, on_start), 1):
-            for file, lines in itertools.groupby(result.lines, lambda pair: pair[0]):
+            for file, lines in itertools.groupby(result.findings, lambda pair: pair[0]):
                 records.append(self._folder / file, *(line for _, line in lines))
             self._journal.expect(result.jobs)
             found += result.jobs

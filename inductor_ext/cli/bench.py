@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext.cli import accuracy
 from inductor_ext.cli.models import BadInput, Model
-from inductor_ext.cli.timing import time_interleaved
 from inductor_ext.inductor.settings import split_settings
+from inductor_ext.measure import accuracy
+from inductor_ext.measure.timing import time_interleaved
 from inductor_ext.report.table import aligned
 from inductor_ext.runtime.devices import chip_of
 from schedules.target import target_for

@@ -2,11 +2,12 @@
 
 import torch
 
-from inductor_ext.cli import accuracy, llama
+from inductor_ext.cli import llama
 from inductor_ext.cli.bench import print_times
+from inductor_ext.measure import accuracy
 from inductor_ext.report.explain import explain
-from inductor_ext.runtime.devices import chip_of
-from schedules.target import UnsupportedChip, target_for, targets
+from inductor_ext.runtime.devices import LOCAL, named_target
+from schedules.target import UnsupportedChip
 
 _SIMULATED = "h100"
 
@@ -39,15 +40,12 @@ def _choose_device() -> tuple[str, str]:
     """Where to run, and the target to list the kernels for."""
     reason = "No GPU was found"
     if torch.cuda.is_available():
-        chip = chip_of(torch.device("cuda"))
         try:
-            rates = target_for(chip).rates
+            print(f"Running on {named_target(LOCAL).chip.name}.")
         except UnsupportedChip as error:
             reason = str(error)
         else:
-            nearest = next(name for name, known in targets().items() if known.rates == rates)
-            print(f"Running on {chip.name}. The kernels are listed for the nearest target, {nearest}.")
-            return "cuda", nearest
+            return "cuda", LOCAL
     print(f"{reason}: simulating an {_SIMULATED.upper()} on the CPU.")
     return "cpu", _SIMULATED
 

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from inductor_ext.cli.demo import demo
 from inductor_ext.cli.models import DEFAULT_DTYPE, DEFAULT_TOKENS, BadInput, Model
 from inductor_ext.inductor.settings import split_settings
 from inductor_ext.report.explain import explain
+from inductor_ext.runtime.devices import LOCAL
 from schedules.target import targets
 
 
@@ -24,14 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if arguments.command == "demo":
         return demo()
-    model = Model(arguments.model, arguments.dtype, arguments.batch, arguments.tokens)
-    options = dict(arguments.option)
     # Fake tensors log a traceback before they raise, as for shapes that do not match.
     fakes_log = logging.getLogger("torch._subclasses.fake_tensor")
     fakes_log.disabled = not arguments.traceback
     try:
-        split_settings(None, options)  # A misspelt option should not wait for the model to be built.
-        return bench(model, options) if arguments.command == "bench" else _explain(model, options, arguments)
+        return _COMMANDS[arguments.command](arguments)
     except Exception as error:
         if arguments.traceback:
             raise
@@ -41,15 +39,37 @@ def main(argv: Sequence[str] | None = None) -> int:
         fakes_log.disabled = False
 
 
-@torch.no_grad()
-def _explain(model: Model, options: dict[str, Any], arguments: argparse.Namespace) -> int:
-    workload = model.build(arguments.device)
-    report = explain(workload.fn, workload.args, workload.kwargs, arguments.target, options)
+def _model_and_options(arguments: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
+    options = dict(arguments.option)
+    split_settings(None, options)  # A misspelt option should not wait for the model to be built.
+    return Model(arguments.model, arguments.dtype, arguments.batch, arguments.tokens, arguments.step), options
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    model, options = _model_and_options(arguments)
+    with torch.set_grad_enabled(model.step == "train"):
+        workload = model.build(arguments.device)
+        dynamic = arguments.dynamic or None
+        report = explain(workload.fn, workload.args, workload.kwargs, arguments.target, options, dynamic)
     for path, render in ((arguments.json, report.to_json), (arguments.html, report.to_html)):
         if path:
             path.write_text(render() + "\n", "utf-8")
     print(report)
     return 0
+
+
+def _calibrate(arguments: argparse.Namespace) -> int:
+    # Only this command needs scipy and tqdm, which a checkout that was never installed may lack.
+    from inductor_ext.cli import calibrate
+
+    return calibrate.command(arguments.minutes)
+
+
+_COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
+    "explain": _explain,
+    "bench": lambda arguments: bench(*_model_and_options(arguments)),
+    "calibrate": _calibrate,
+}
 
 
 def _cause(error: Exception) -> str:
@@ -83,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_option,
         action="append",
         default=[],
-        help="an option of torch.compile, such as claim=all or gluon=true; may be repeated",
+        help="an option of torch.compile, such as claim=all or mode=max-autotune; may be repeated",
     )
     add(
         "--dtype",
@@ -93,13 +113,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch", metavar="N", type=_count, help="for a Hugging Face model (default: 1)")
     add("--tokens", metavar="N", type=_count, help=f"for a Hugging Face model (default: {DEFAULT_TOKENS})")
     add("--traceback", action="store_true", help="show the traceback of an error")
+    shared.set_defaults(step="forward")
 
     parser = argparse.ArgumentParser(prog="inductor-ext", description="See what the backend does.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
 
     about = "list the kernels that a model would run on any target, with no GPU and no weights"
     add = commands.add_parser("explain", help=about, description=about, parents=[shared]).add_argument
-    add("--target", choices=list(targets()), default="h100", help="default: h100")
+    add("--target", choices=[*targets(), LOCAL], help=f"default: h100; {LOCAL} is this machine's GPU")
+    add(
+        "--step",
+        choices=("forward", "decode", "train"),
+        help="decode: one token, against a static cache of --tokens; train: forward and backward",
+    )
+    add("--dynamic", action="store_true", help="compile for dynamic sizes")
     add("--device", choices=("meta", "cpu"), default="meta", help="where the model is built (default: meta)")
     add("--json", metavar="FILE", type=_output, help="also write the report as JSON")
     add("--html", metavar="FILE", type=_output, help="also write the report as a web page")
@@ -107,6 +134,10 @@ def _parser() -> argparse.ArgumentParser:
     about = "measure a model's error and time on this GPU, beside eager's and Inductor's"
     commands.add_parser("bench", help=about, description=about, parents=[shared])
 
+    about = "check and time every form of kernel on this GPU, and save a profile that the backend then uses"
+    add = commands.add_parser("calibrate", help=about, description=about).add_argument
+    add("--minutes", metavar="N", type=_count, default=5, help="when timing stops (default: 5)")
+    add("--traceback", action="store_true", help="show the traceback of an error")
     about = "compile a toy LLaMA, and print its kernels, its error and, on a GPU, its times"
     commands.add_parser("demo", help=about, description=about)
     return parser

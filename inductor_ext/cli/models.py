@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEFAULT_DTYPE, DEFAULT_TOKENS = "float16", 512
 
@@ -36,6 +36,7 @@ class Model:
     dtype: str | None = None
     batch: int | None = None
     tokens: int | None = None
+    step: Literal["forward", "decode", "train"] = "forward"
 
     def build(self, device: str) -> Workload:
         if ":" not in self.name or Path(self.name).is_dir():
@@ -44,7 +45,10 @@ class Model:
             raise BadInput(
                 f"--batch and --tokens are for Hugging Face models; {self.name} makes its own inputs"
             )
-        return _from_function(self, device)
+        if self.step == "decode":
+            raise BadInput(f"--step decode is for Hugging Face models; have {self.name} return its own step")
+        workload = _from_function(self, device)
+        return _training(workload) if self.step == "train" else workload
 
 
 def _from_function(model: Model, device: str) -> Workload:
@@ -109,7 +113,43 @@ def _from_config(model: Model, device: str) -> Workload:
             if named
             else transformers.AutoModel.from_config(config, dtype=torch.get_default_dtype())
         )
-        return Workload(network.eval(), (), _inputs(model, network))
+        inputs = _inputs(model, network)
+        if model.step == "decode":
+            return _decoding(model, network.eval(), inputs, transformers)
+    if model.step == "forward":
+        return Workload(network.eval(), (), inputs)
+    if network.can_generate():
+        inputs["labels"] = inputs["input_ids"]
+    return _training(Workload(network.train(), (), inputs))
+
+
+def _decoding(model: Model, network: Any, prompt: Mapping[str, Any], transformers: Any) -> Workload:
+    """One token for each sequence, against a static cache that is as long as the prompt."""
+    if not network.can_generate() or network.config.is_encoder_decoder or "input_ids" not in prompt:
+        raise BadInput(
+            f"--step decode needs a decoder with a language-model head, and {model.name} is not one"
+        )
+    config, (batch, tokens) = network.config.get_text_config(), prompt["input_ids"].shape
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    cache = transformers.StaticCache(config=config, max_cache_len=tokens)
+    cache.early_initialization(batch, heads, width, network.dtype, network.device)
+    token = prompt["input_ids"][:, :1].clone()
+    return Workload(network, (), {"input_ids": token, "past_key_values": cache, "use_cache": True})
+
+
+def _training(workload: Workload) -> Workload:
+    """The backward pass starts from the model's loss, or else from the sum of its first output."""
+    model = workload.fn
+
+    def step(*args: Any, **kwargs: Any) -> None:
+        loss_of(model(*args, **kwargs)).backward()
+
+    def loss_of(result: Any) -> torch.Tensor:
+        loss = getattr(result, "loss", None)
+        return tree_leaves(result)[0].sum() if loss is None else loss
+
+    return Workload(step, workload.args, workload.kwargs)
 
 
 @contextlib.contextmanager

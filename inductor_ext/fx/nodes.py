@@ -1,8 +1,10 @@
 """Small questions about FX nodes."""
 
 import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from traceback import FrameSummary
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from inductor_ext.region.candidate import hint
 LOOKUPS = ("embedding", "gather")
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 """The namespaces of ops that communicate."""
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
 
 
 def op_name(node: Node) -> str:
@@ -63,5 +66,19 @@ def source_line(node: Node) -> str:
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
     if frames:
         return "{}:{}: {}".format(*(own or frames)[-1])
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return f"module {modules[-1]}" if modules else "unknown source line"
+    return f"module {path}" if (path := module_path(node)) else "unknown source line"
+
+
+def module_path(node: Node) -> str:
+    """Such as `layers.3.mlp`: the innermost module that led to a node, below the outermost one."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = [path for path, _ in stack.values()][-1] if stack else ""
+    steps = re.findall(r"\w+", re.sub(r"^.*?[LG]\['\w+'\](\[\d+\])?", "", path))
+    return ".".join(step for step in steps if step != "_modules")
+
+
+def users_line(stack: Sequence[FrameSummary]) -> str:
+    """The same of a Python stack, whose innermost frames may be the backend's own."""
+    libraries = (torch.__path__[0] + "/", os.path.dirname(os.__file__) + "/contextlib", _PACKAGE, "<")
+    own = [frame for frame in stack if not frame.filename.startswith(libraries)]
+    return f"{own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else "unknown source line"

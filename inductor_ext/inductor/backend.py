@@ -13,14 +13,12 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.inductor.settings import setting, split_settings, users_passes
+from inductor_ext.inductor.settings import lacks_python_wrapper, split_settings, users_passes
 from inductor_ext.options import Options
 from inductor_ext.runtime.devices import device_target
-from schedules.target import Target
 
 log = logging.getLogger(__name__)
 
-_NO_PYTHON_WRAPPER = ("cpp_wrapper", "fx_wrapper", "fallback_by_default")
 _RELIED_ON = (
     "torch._inductor.config:post_grad_custom_pre_pass",
     "torch._inductor.ir:ExternKernel.realize_input",
@@ -48,12 +46,9 @@ class Backend:
         name: str | None = None,
     ) -> Any:
         ours, patches = split_settings(mode, options)
-        if targets := _targets(graph, example_inputs, ours, patches):
-            from inductor_ext.inductor.graph_pass import RegionPass
-
-            # Inductor pads by timing on the device, before our pass can see the graph.
-            patches.setdefault("shape_padding", False)
-            patches["post_grad_custom_pre_pass"] = RegionPass(ours, users_passes(patches), targets)
+        if _has_a_target(graph, example_inputs, ours, patches):
+            ending = getattr(graph, "compile_subgraph_reason", None)
+            patches = _with_our_pass(ours, patches, breaks=bool(ending and ending.graph_break))
         named: dict[str, Any] = {"compile_region_name": name} if name else {}
         return compile_fx(graph, example_inputs, config_patches=patches, **named)
 
@@ -66,30 +61,56 @@ class Backend:
 backend = Backend()
 
 
-def _targets(
-    graph: GraphModule, inputs: Sequence[Any], options: Options, patches: Mapping[str, Any]
-) -> list[Target]:
-    """The targets of a graph's devices. With none, the graph goes to Inductor untouched."""
-    for key in _NO_PYTHON_WRAPPER:
-        if setting(patches, key):
-            _say_once(f"{key} is set, and the kernels are launched from Inductor's Python wrapper")
-            return []
+def inductor_config(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Inductor's settings that switch the backend on inside someone else's compile.
+
+    torch.compile(model, options=inductor_config({"claim": "all"}))
+
+    `options` are ours and Inductor's. A pass on `post_grad_custom_pre_pass`, among them or in Inductor's
+    configuration at the time of this call, runs before ours.
+    """
+    ours, patches = split_settings(None, options)
+    return _with_our_pass(ours, patches) if _finds_torchs_insides() else patches
+
+
+def _with_our_pass(ours: Options, patches: Mapping[str, Any], breaks: bool = False) -> dict[str, Any]:
+    from inductor_ext.inductor.graph_pass import RegionPass
+
+    # Inductor pads by timing on the device, before our pass can see the graph.
+    our_pass = RegionPass(ours, users_passes(patches), breaks)
+    return {"shape_padding": False, **patches, "post_grad_custom_pre_pass": our_pass}
+
+
+def _finds_torchs_insides() -> bool:
     try:
         for name in _RELIED_ON:
             pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
         _say_once(f"torch {torch.__version__} or its Triton lacks something that the backend needs ({error})")
-        return []
+        return False
+    return True
+
+
+def _has_a_target(
+    graph: GraphModule, inputs: Sequence[Any], options: Options, patches: Mapping[str, Any]
+) -> bool:
+    """Whether any of a graph's devices has one. If none has, the graph goes to Inductor untouched."""
+    if reason := lacks_python_wrapper(patches):
+        _say_once(reason)
+        return False
+    if not _finds_torchs_insides():
+        return False
     values = tree_leaves([inputs, [node.meta.get("example_value") for node in graph.graph.nodes]])
-    targets, reasons = [], []
     for device in sorted({value.device for value in values if isinstance(value, torch.Tensor)}, key=str):
         try:
-            targets.append(device_target(device, options))
-        except Unsupported as reason:
-            reasons.append(str(reason))
-    if reasons and not targets:
-        _say_once(reasons[-1])
-    return targets
+            device_target(device, options)
+        except Unsupported as error:
+            reason = str(error)
+        else:
+            return True
+    if reason:
+        _say_once(reason)
+    return False
 
 
 @functools.cache

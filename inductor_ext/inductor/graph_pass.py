@@ -1,38 +1,48 @@
 """The pass that Inductor runs on every forward and backward graph."""
 
+import contextlib
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+from torch._functorch.aot_autograd import get_aot_graph_name
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import inductor_ext.inductor.lowering  # noqa: F401  (registers the lowering)
 from inductor_ext import pipeline
-from inductor_ext.errors import BuildError, BuildWarning, InvarianceWarning, Unsupported
+from inductor_ext.errors import BuildError, BuildWarning, InvarianceWarning, SkipWarning, Unsupported
 from inductor_ext.fx.matmuls import allows_tf32
 from inductor_ext.fx.nodes import source_line
 from inductor_ext.inductor.autotune import Stopwatch, stopwatch_for
 from inductor_ext.inductor.debug import record_kernels
-from inductor_ext.inductor.settings import compile_threads, source_digest
+from inductor_ext.inductor.settings import compile_threads, lacks_python_wrapper, source_digest
 from inductor_ext.options import Options
+from inductor_ext.plan.declined import Declined
 from inductor_ext.plan.passes import plan
 from inductor_ext.plan.uncovered import uncovered
-from inductor_ext.plan.workspace import Declined, Lessons, TargetOf, Workspace
+from inductor_ext.plan.workspace import Lessons, TargetOf, Workspace
 from inductor_ext.region import op
 from inductor_ext.runtime.devices import device_target
 from schedules.target import Target
 
 log = logging.getLogger(__name__)
 
+_SKIPPED: set[str] = set()
+"""The names that the option `skip` has matched in this process."""
+
 
 def take_regions(
-    graph: Graph, target_of: TargetOf, options: Options, referee: Stopwatch | None = None
+    graph: Graph, target_of: TargetOf, options: Options, skipped: set[str], referee: Stopwatch | None = None
 ) -> list[Declined]:
-    """Plan on a copy of the graph until every kernel of the plan builds as planned, and then commit that."""
+    """Plan on a copy of the graph until every kernel of the plan builds as planned, and then commit that.
+
+    The names that the option `skip` has matched are added to `skipped`.
+    """
     lessons, referee = Lessons(), None if options.batch_invariant else referee
     while True:
         workspace = Workspace(graph, target_of, options, config.emulate_precision_casts, lessons, referee)
@@ -41,6 +51,7 @@ def take_regions(
         except Exception as error:
             return _give_up(options, "planning failed", error)
         try:
+            skipped.update({launch.spec.name for launch in workspace.launches.values()} & set(options.skip))
             if not _learnt_more(workspace, lessons):
                 break
         except OSError as error:
@@ -93,25 +104,45 @@ def _report(options: Options, message: str, error: Exception, left: str) -> None
     warnings.warn(f"{message}\nInductor compiles {left} instead.", BuildWarning, stacklevel=2)
 
 
+def warn_of_unmatched(options: Options, skipped: set[str]) -> None:
+    if unmatched := [name for name in options.skip if name not in skipped]:
+        message = f"the option skip names {', '.join(unmatched)}, but no kernel so far has had that name"
+        warnings.warn(f"{message}; a name changes with sizes, dtypes and options", SkipWarning, stacklevel=2)
+
+
 class RegionPass(CustomGraphPass):
     def __init__(
-        self, options: Options, earlier: Sequence[Callable[[Graph], Any]], targets: Sequence[Target]
+        self, options: Options, earlier: Sequence[Callable[[Graph], Any]], breaks: bool = False
     ) -> None:
-        """`earlier` are the user's own passes for this hook. `targets` are for the graph's devices."""
-        self._options, self._earlier, self._targets = options, earlier, targets
+        """`earlier` are the user's own passes for this hook. If the graph `breaks`, more graphs will come."""
+        self._options, self._earlier, self._breaks = options, earlier, breaks
 
     def __call__(self, graph: Graph) -> None:
         for each in self._earlier:
             each(graph)
+        if reason := lacks_python_wrapper({}):
+            log.warning("inductor_ext leaves this graph to Inductor: %s", reason)
+            return
         target_of = functools.partial(device_target, options=self._options)
-        for declined in take_regions(graph, target_of, self._options, stopwatch_for(graph)):
+        for declined in take_regions(graph, target_of, self._options, _SKIPPED, stopwatch_for(graph)):
             log.info("left %s to Inductor: %s (%s)", declined.op, declined.reason, declined.source_line)
         record_kernels(graph)
+        if not (self._breaks or "forward" in get_aot_graph_name()):
+            warn_of_unmatched(self._options, _SKIPPED)
 
     def uuid(self) -> str | None:
         """Inductor's caches key on this. None turns them off, as a user's pass without a uuid would."""
         if self._options.batch_invariant:
             return None  # A graph from the cache would come without the warning about what is not covered.
         theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
-        chips = [target.chip for target in self._targets]
-        return repr((source_digest(), self._options, chips, allows_tf32(), theirs)) if all(theirs) else None
+        machines = [(target.chip, target.calibration) for target in self._targets()]
+        return (
+            repr((source_digest(), self._options, machines, allows_tf32(), theirs)) if all(theirs) else None
+        )
+
+    def _targets(self) -> Iterator[Target]:
+        """Of every device that a graph could be on."""
+        gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+        for device in (torch.device("cpu"), *gpus):
+            with contextlib.suppress(Unsupported):
+                yield device_target(device, self._options)

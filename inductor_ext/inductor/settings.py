@@ -14,6 +14,7 @@ from torch._inductor import config, list_mode_options
 import schedules
 from inductor_ext.options import Options
 
+_NO_PYTHON_WRAPPER = ("cpp_wrapper", "fx_wrapper", "fallback_by_default")
 _FOR_BATCH_INVARIANCE = {"emulate_precision_casts": True, "coordinate_descent_tuning": False}
 """Roundings must not depend on what is fused, and a matmul of one row must not be turned into a sum."""
 
@@ -21,6 +22,7 @@ _FOR_BATCH_INVARIANCE = {"emulate_precision_casts": True, "coordinate_descent_tu
 def split_settings(mode: str | None, options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     own = [field.name for field in dataclasses.fields(Options)]
     given = {str(key).replace("-", "_"): value for key, value in (options or {}).items()}
+    mode = given.pop("mode", mode)  # torch forbids `mode` beside `options`, so it may be one of them.
     inductors = {**(list_mode_options(mode) if mode else {}), **given}
     ours = {key: inductors.pop(key) for key in own if key in inductors}
     known = config._config  # type: ignore[attr-defined]
@@ -39,6 +41,12 @@ def split_settings(mode: str | None, options: Mapping[str, Any] | None) -> tuple
 def setting(patches: Mapping[str, Any], key: str) -> Any:
     """One of Inductor's settings, as it will be during the compile."""
     return patches.get(key, getattr(config, key, None))
+
+
+def lacks_python_wrapper(patches: Mapping[str, Any]) -> str | None:
+    """The reason to leave a graph alone, if there is one."""
+    key = next((key for key in _NO_PYTHON_WRAPPER if setting(patches, key)), None)
+    return key and f"{key} is set, and the kernels are launched from Inductor's Python wrapper"
 
 
 def users_passes(patches: Mapping[str, Any]) -> list[Any]:

@@ -1,43 +1,73 @@
-"""Follow a call through Dynamo, AOTAutograd and our pass on fake tensors, and note what it would launch."""
+"""Follow a call through Dynamo, AOTAutograd and Inductor on fake tensors, with our pass and without it.
+
+The function is called once, so that its side effects happen once. Each graph that it comes to is gone through
+twice, and each way has a ledger of its own.
+"""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import contextlib
+import copy
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from torch._dynamo import pgo
 from torch._dynamo.eval_frame import reset_code
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._guards import TracingContext, detect_fake_mode
-from torch._inductor.compile_fx import compile_fx, fake_tensor_prop
-from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._dynamo.utils import counters
+from torch._guards import CompileContext, TracingContext
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
 )
-from torch.fx import GraphModule
-from torch.utils._pytree import tree_map_only
+from torch.fx import Graph, GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext.fx.nodes import source_line
-from inductor_ext.inductor.graph_pass import take_regions
+from inductor_ext.fx.matmuls import MATMUL_OPS
+from inductor_ext.fx.nodes import module_path, source_line, users_line
+from inductor_ext.inductor import pretence
+from inductor_ext.inductor.graph_pass import take_regions, warn_of_unmatched
+from inductor_ext.inductor.ledger import Ledger
 from inductor_ext.inductor.settings import split_settings, users_passes
-from inductor_ext.plan.workspace import INDUCTORS_US, Declined
+from inductor_ext.inductor.wrappers import WITHOUT_A_DEVICE, Runnable, Unscheduled, Wrapper, layout_of
+from inductor_ext.plan.declined import Declined, operands_described
+from inductor_ext.plan.workspace import INDUCTORS_US, NOT_FUSED
 from inductor_ext.region import op
 from schedules.target import Target
 
-_NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One of our launches, and where it comes from."""
+
+    spec: op.Spec
+    source_line: str
+    module: str
+    backward: bool
+    inductors_us: float | None
+    """The predicted time of what Inductor would launch for the same work."""
+    not_fused: tuple[str, ...]
 
 
 @dataclass
 class Trace:
-    launches: list[tuple[op.Spec, str, float | None]] = field(default_factory=list)
-    """Each with the user's source line, and Inductor's predicted time for the same work."""
+    ours: Ledger
+    inductors: Ledger
+    launches: list[Planned] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was not seen as a GPU would run it."""
 
 
 def trace(
@@ -46,97 +76,216 @@ def trace(
     kwargs: Mapping[str, Any],
     target: Target,
     options: Mapping[str, Any] | None,
+    dynamic: bool | None = None,
 ) -> Trace:
-    ours, patches = split_settings(None, options)
-    result, frames = Trace(), []
-
-    def compile_aten(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
-        """Stands in for Inductor's code generation."""
-        found = Trace()
-        fake_tensor_prop(module, inputs)
-        for each in reversed([each for each in module.modules() if isinstance(each, GraphModule)]):
-            view_to_reshape(each)
-            for users_pass in users_passes(patches):
-                users_pass(each.graph)
-            found.declined += take_regions(each.graph, lambda device: target, ours)
-            nodes = (node for node in each.graph.nodes if node.target is op.LAUNCH)
-            found.launches += (
-                (op.loads(node.args[0]), source_line(node), node.meta[INDUCTORS_US]) for node in nodes
-            )
-            each.recompile()
-
-        def run(*arguments: Any) -> Any:
-            result.launches += found.launches
-            result.declined += found.declined
-            return module(*arguments)
-
-        return make_boxed_func(run)
-
-    def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
-        frames.append(TracingContext.get().traced_code[0])
-        settings = patches | _NO_CACHES | {"shape_padding": False}
-
-        def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
-            return compile_fx(module, inputs, inner_compile=compile_aten, config_patches=settings)
-
-        return _as_if_on_cpu(module, inputs, compile_graph)
-
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    tracer = _Tracer(target, options)
+    on_a_gpu = any(isinstance(each, Tensor) and each.is_cuda for each in tree_leaves((args, kwargs)))
     try:
         with (
-            mode,
+            pretence.meta_as_cpu(),
+            contextlib.nullcontext() if on_a_gpu else pretence.cuda_autocast_on_cpu(),
+            tracer.mode,
             # Dynamo remembers the sizes that it sees, and would make the user's later compile dynamic.
             mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
             torch._functorch.config.patch(enable_autograd_cache=False),
             torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit),
         ):
-            args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
-            torch.compile(fn, backend=backend, dynamic=False)(*args, **kwargs)
+            args, kwargs = tree_map_only(Tensor, tracer.mode.from_tensor, (args, kwargs))
+            torch.compile(fn, backend=tracer.backend, dynamic=dynamic)(*args, **kwargs)
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        line = users_line(traceback.extract_tb(error.__traceback__))
         raise ValueError(
-            f"explain runs nothing, so it cannot follow code that reads a tensor's values ({error})"
+            f"explain runs nothing, so it cannot follow code that reads a tensor's values, at {line}"
         ) from error
     finally:
-        _forget(frames, mode)
-    return result
+        tracer.forget()
+    warn_of_unmatched(tracer.options, tracer.skipped)
+    return tracer.result
 
 
-def _forget(frames: list[CodeType], mode: FakeTensorMode) -> None:
-    """Remove our compiled frames, which count against the recompile limit, and any fake gradients."""
-    for code in frames:
-        reset_code(code)
-    for tensor in list(mode.fake_tensor_converter.meta_converter.describer.lookup_tensor):
-        if tensor.is_leaf and isinstance(tensor.grad, FakeTensor):
-            tensor.grad = None
+class _Watched(FakeTensorMode):
+    """Reports the ops that run between graphs."""
+
+    def __init__(self, report: Callable[..., None]) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self._report, self._depth = report, 0
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.unwatched():
+            result = super().dispatch(func, types, args, kwargs or {})
+            if self._depth == 1 and CompileContext.try_get() is None:
+                self._report(func, args, kwargs or {}, result)
+        return result
 
 
-def _as_if_on_cpu(module: GraphModule, inputs: Sequence[Any], compile_graph: Callable[..., Any]) -> Any:
-    """On the meta device torch has no fused attention, and would show matmuls that no GPU runs."""
-    if not any(isinstance(value, torch.Tensor) and value.is_meta for value in inputs):
-        return compile_graph(module, inputs)
+class _Tracer:
+    def __init__(self, target: Target, options: Mapping[str, Any] | None) -> None:
+        self.options, patches = split_settings(None, options)
+        self.result, self.mode = Trace(Ledger(target), Ledger(target)), _Watched(self._note_eager)
+        self.skipped: set[str] = set()
+        self._target, self._patches = target, patches | WITHOUT_A_DEVICE
+        self._frames: list[CodeType] = []
+        self._earlier_breaks = counters["graph_break"].copy()
+        self._leaves: dict[int, Tensor] = {}
+        if any(patches.get(key) for key in ("max_autotune", "max_autotune_gemm")):
+            self._note("max-autotune times kernels on a GPU, so both sides are shown as they are without it")
 
-    def on_cpu(value: Any) -> Any:
-        if isinstance(value, torch.device | str) and str(value) == "meta":
-            return torch.device("cpu")
-        if not (isinstance(value, torch.Tensor) and value.is_meta):
-            return value
-        span = value.untyped_storage().nbytes() // value.element_size()
-        storage = torch.empty(span, dtype=value.dtype, device="cpu")
-        return (
-            storage.as_strided(value.shape, value.stride(), value.storage_offset())
-            .detach()
-            .requires_grad_(value.requires_grad)
-        )
+    def _note(self, text: str) -> None:
+        if text not in self.result.notes:
+            self.result.notes.append(text)
 
-    for node in module.graph.nodes:
-        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), on_cpu)
-    module.recompile()
-    with detect_fake_mode() or FakeTensorMode():
-        examples = [on_cpu(value) for value in inputs]
-    compiled = compile_graph(module, examples)
+    def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
+        self._frames.append(TracingContext.get().traced_code[0])
+        ending: Any = module.compile_subgraph_reason
+        if ending.graph_break and "backward" not in ending.reason:
+            self._note(f"graph break at {users_line(ending.user_stack)} ({_first_line(ending.reason)})")
+        return compile_fx(module, inputs, inner_compile=self._compile, config_patches=self._patches)
 
-    def run(*arguments: Any) -> Any:
-        outputs = compiled(*tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu"), arguments))
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), outputs)
+    def _compile(self, module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+        """Stands in for Inductor's inner compile."""
+        launches: list[Planned] = []
+        declined: list[Declined] = []
+        backward = settings.get("is_backward", False)
 
-    return run
+        def our_pass(graph: Graph) -> None:
+            left = take_regions(graph, lambda device: self._target, self.options, self.skipped)
+            declined.extend(replace(each, backward=backward) for each in left)
+            launches.extend(_launches_in(graph, backward))
+
+        with _disable_current_modes(), self.mode.unwatched(), pretence.believing_in(self._target.chip):
+            devices = [_device_of(value) for value in module.graph.output_node().args[0]]  # type: ignore[union-attr]
+            inputs, constants = pretence.moved_to_cuda(module, inputs)
+            untouched = copy.deepcopy(module)
+            ours = self._schedule(module, inputs, settings, our_pass)
+            # AOTAutograd takes the strides of a graph's outputs from one compile only.
+            with TracingContext.report_output_strides():
+                inductors = self._schedule(untouched, inputs, settings) if launches else ours
+
+        def run(arguments: list[Any]) -> list[Any]:
+            self.result.launches += launches
+            self.result.declined += declined
+            self._leaves.update({id(x): x for x in arguments if _is_real(x)})
+            arguments += constants
+            with self.mode.unwatched():
+                return self._run(ours, inductors, arguments, devices)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def _schedule(
+        self, module: GraphModule, inputs: Sequence[Any], settings: Any, *passes: Callable[[Graph], None]
+    ) -> Runnable:
+        every_pass = [*users_passes(self._patches), *passes]
+        planned: list[Graph] = []
+
+        def hook(graph: Graph) -> None:
+            for each in every_pass:
+                each(graph)
+            planned.append(graph)
+
+        try:
+            with config.patch(post_grad_custom_pre_pass=hook):
+                wrapper = Wrapper(module, inputs, settings, self._target)
+        except Exception as error:
+            if module.graph not in planned:  # The fault is that of a pass.
+                raise
+            cause = _first_line(str(error))
+        else:
+            if not any(map(_reads_values, module.graph.nodes)):
+                return wrapper
+            cause = "what it runs depends on a tensor's values"
+        self._note(f"Inductor's plan for a graph is unknown, so each of its ops counts as a launch ({cause})")
+        return Unscheduled(module.graph)
+
+    def _run(
+        self, ours: Runnable, inductors: Runnable, arguments: list[Any], devices: list[Any]
+    ) -> list[Any]:
+        """Each side gets stand-ins for the arguments, which hold the memory that its own ledger knows of."""
+        sides = {self.result.ours: ours, self.result.inductors: inductors}
+        with _disable_current_modes():
+            given = {ledger: [_stand_in(value, ledger) for value in arguments] for ledger in sides}
+            arguments.clear()
+            results = {ledger: side.run(given[ledger], ledger) for ledger, side in sides.items()}
+        outputs = []
+        for position, value in enumerate(results[self.result.ours]):
+            if isinstance(value, Tensor):
+                value = layout_of(value, devices[position])
+                for ledger in sides:
+                    ledger.share(results[ledger][position], value)
+            outputs.append(value)
+        return outputs
+
+    def _note_eager(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+        self.result.inductors.note_call(func, args, kwargs, result)
+        step = self.result.ours.note_call(func, args, kwargs, result)
+        if step and func.overloadpacket.__name__ in MATMUL_OPS:
+            left = Declined(str(func), "it runs outside any graph", users_line(traceback.extract_stack()))
+            backward = torch._C._current_graph_task_id() >= 0
+            breaks = [*(counters["graph_break"] - self._earlier_breaks), "a function is not compiled"]
+            self._note(
+                f"torch.compile leaves part of this call to eager, where neither compiler sees it "
+                f"({_first_line(breaks[0])}); TORCH_LOGS=graph_breaks says more"
+            )
+            details = {
+                "module": _running_module(),
+                "backward": backward,
+                "predicted_us": step.us,
+                **operands_described(args),
+            }
+            self.result.declined.append(replace(left, **details))
+
+    def forget(self) -> None:
+        """Remove our compiled frames, which count against the recompile limit, and any fake gradients."""
+        for code in self._frames:
+            reset_code(code)
+        seen_eagerly = self.mode.fake_tensor_converter.meta_converter.describer.lookup_tensor
+        for tensor in (*seen_eagerly, *self._leaves.values()):
+            if tensor.is_leaf and isinstance(tensor.grad, FakeTensor):
+                tensor.grad = None
+
+
+def _launches_in(graph: Graph, backward: bool) -> Iterator[Planned]:
+    for node in graph.nodes:
+        if node.target is op.LAUNCH:
+            where = source_line(node), module_path(node), backward
+            yield Planned(
+                op.loads(node.args[0]), *where, node.meta[INDUCTORS_US], node.meta.get(NOT_FUSED, ())
+            )
+
+
+def _stand_in(value: Any, ledger: Ledger) -> Any:
+    return ledger.share(value, layout_of(value, _META)) if isinstance(value, Tensor) else value
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
+def _running_module() -> str:
+    """The path of the innermost module on Python's stack, below the outermost."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    modules = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
+    paths = {module: path for path, module in modules[-1].named_modules()} if modules else {}
+    return paths.get(modules[0], "").removeprefix("_orig_mod.") if modules else ""
+
+
+def _is_real(value: Any) -> bool:
+    """Such as a parameter, which the function reaches without its being an argument."""
+    return isinstance(value, Tensor) and not isinstance(value, FakeTensor)
+
+
+def _device_of(output: Any) -> torch.device:
+    return getattr(getattr(output, "meta", {}).get("val"), "device", torch.device("cpu"))
+
+
+def _reads_values(node: Any) -> bool:
+    has_unknown_sizes = bool(node.meta.get("unbacked_bindings"))
+    return has_unknown_sizes or getattr(node.target, "__name__", "") in ("cond", "while_loop")

@@ -17,6 +17,7 @@ from inductor_ext.fx.nodes import LOOKUPS, arguments, element_count, fake, op_na
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.fx.views import final_readers, view_source
 from inductor_ext.region.candidate import hint
+from inductor_ext.region.dtypes import DType
 from inductor_ext.region.op import LAUNCH
 from schedules.matmul import Matmul
 from schedules.planning import Unfused, plan_library
@@ -185,10 +186,13 @@ def inductors_us(anchors: Sequence[Node], unfused: Unfused, target: Target, rows
 def library_problem(anchor: Node) -> Matmul:
     """The bare product, as the vendor's library would be given it."""
     a, b = (fake(operand) for operand in operands_of(anchor))
-    *batch, m, n = map(hint, fake(anchor).shape)
-    dtype = operand_dtype(anchor)
+    return product_problem(a, b, operand_dtype(anchor))
+
+
+def product_problem(a: torch.Tensor, b: torch.Tensor, dtype: DType) -> Matmul:
+    *batch, m, k = map(hint, a.shape)
     a_strides, b_strides = ((hint(each.stride(-2)), hint(each.stride(-1))) for each in (a, b))
-    sizes = max(m, 1), max(n, 1), max(hint(a.shape[-1]), 1)
+    sizes = max(m, 1), max(hint(b.shape[-1]), 1), max(k, 1)
     problem = Matmul(
         *sizes, dtype.name, dtype.name, a_strides, b_strides, max(math.prod(batch), 1), uses_tf32(dtype)
     )

@@ -9,7 +9,9 @@ from typing import cast
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
+from inductor_ext.fx.matmuls import is_matmul
 from inductor_ext.fx.nodes import fake, tensor_inputs
+from inductor_ext.fx.views import final_readers
 from inductor_ext.plan.pricing import MANY_ROWS, MOST_LOSS_AT_MANY_ROWS, has_static_rows
 from inductor_ext.plan.workspace import INDUCTORS_US, Workspace
 from inductor_ext.region.candidate import Candidate
@@ -23,9 +25,21 @@ _GROUPS = (32, 128)
 
 def fold_norms(workspace: Workspace) -> None:
     for norm in () if workspace.options.batch_invariant else workspace.launches:
-        with workspace.attempt():
-            if workspace.kind_of(norm) == "reduction" and (fold := (site := _Site(workspace, norm)).best()):
-                site.apply(fold)
+        if workspace.kind_of(norm) == "reduction":
+            with workspace.attempt():
+                _fold(workspace, norm)
+
+
+def _fold(workspace: Workspace, norm: Node) -> None:
+    readers = list(final_readers(user for result in norm.users for user in result.users))
+    try:
+        site = _Site(workspace, norm)
+        site.apply(site.best())
+    except Unsupported as reason:
+        if any(map(is_matmul, readers)):
+            workspace.note_apart(norm, "the matmul that reads it: that stays with the library")
+        elif "matmul" in map(workspace.kind_of, readers):
+            workspace.note_apart(norm, f"the matmul that reads it: {reason}")
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,9 @@ class _Site:
         self._workspace, self._pricing, self._norm = workspace, workspace.pricing(norm), norm
         candidate, results = workspace.candidate_of(norm), list(norm.users)
         readers = {user for result in results for user in result.users}
-        if len(results) != 1 or len(readers) != 1 or not self._is_matmul(consumer := readers.pop()):
+        if len(results) != 1:
+            raise Unsupported("it also stores another result, such as a residual")
+        if len(readers) != 1 or not self._is_matmul(consumer := readers.pop()):
             raise Unsupported("something else reads the result")
         rows = [candidate.inputs[load.input] for load in rows_of(candidate.region).streamed_loads.values()]
         self._consumer, self._row = consumer, max(rows, key=lambda node: fake(node).ndim) if rows else norm
@@ -50,11 +66,13 @@ class _Site:
     def _is_matmul(self, node: Node) -> bool:
         return self._workspace.kind_of(node) == "matmul" and self._workspace.fusion.together(self._norm, node)
 
-    def best(self) -> Fold | None:
+    def best(self) -> Fold:
         folds = [
             fold for fold in self._folds() if self._keeps_strategies(fold) and self._holds_for_many_rows(fold)
         ]
-        return min([None, *folds], key=self._us)
+        if not (best := min([None, *folds], key=self._us)):
+            raise Unsupported("two launches are predicted to be faster")
+        return best
 
     def _folds(self) -> Iterator[Fold]:
         """The statistic comes from a pass of the consumer's, from its loop along K, or from the producer."""
@@ -84,7 +102,7 @@ class _Site:
         """A fold must not cost a matmul the main loop that was asked for."""
         strategy, launches = self._pricing.strategy, self._launches(fold).items()
         asked_for = ((strategy(self._workspace.candidate_of(node)), new) for node, new in launches)
-        return all(strategy(new) is old for old, new in asked_for if old.on_request)
+        return all(strategy(new) is old for old, new in asked_for if old.on_request and self._pricing.gluon)
 
     def _holds_for_many_rows(self, fold: Fold) -> bool:
         if has_static_rows(fold.consumer):

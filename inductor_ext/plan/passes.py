@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from inductor_ext.fx.matmuls import is_matmul
+from inductor_ext.plan.declined import Declined
 from inductor_ext.plan.folding import fold_norms
 from inductor_ext.plan.matmuls.claims import take_matmuls
 from inductor_ext.plan.matmuls.split import split_products
 from inductor_ext.plan.reductions.claims import take_reductions
 from inductor_ext.plan.sharing import share_inputs
-from inductor_ext.plan.workspace import Declined, Workspace
+from inductor_ext.plan.workspace import Workspace
 
 PASSES: list[Callable[[Workspace], None]] = [
     share_inputs,
@@ -23,6 +24,7 @@ def plan(workspace: Workspace) -> list[Declined]:
     """Replace what we take by launches, and return the rest in graph order."""
     for each in PASSES:
         each(workspace)
+    workspace.attach_notes()
     # A declined reduction may have joined a later region. A declined matmul is gone only if it was padded.
     remaining = (node for node in workspace.scratch.originals if is_matmul(node) or not node._erased)
     return [workspace.declined[node] for node in remaining if node in workspace.declined]

@@ -8,6 +8,7 @@ from torch.fx import Node, map_arg
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import MATMUL_OPS, operands_of
 from inductor_ext.fx.nodes import fake, op_name
+from inductor_ext.plan.calls import is_attention
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.surgery import Surgeon
 from inductor_ext.plan.workspace import Workspace
@@ -46,7 +47,7 @@ def _is_repeatable(node: Node, fusion: Fusion) -> bool:
 
 
 def _is_attention(node: Node) -> bool:
-    return "scaled_dot_product" in op_name(node) and "backward" not in op_name(node)
+    return is_attention(op_name(node)) and "backward" not in op_name(node)
 
 
 def _store(node: Node, fusion: Fusion, surgeon: Surgeon) -> None:

@@ -29,7 +29,15 @@ _SIZE_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "Max": torch.sym_max,
     "Min": torch.sym_min,
 }
-_INHERITED = ("stack_trace", "custom", "nn_module_stack", "source_fn_stack", "seq_nr", "original_aten")
+_INHERITED = (
+    "stack_trace",
+    "custom",
+    "nn_module_stack",
+    "fwd_nn_module_stack",
+    "source_fn_stack",
+    "seq_nr",
+    "original_aten",
+)
 
 
 def _is_ours(node: Node) -> bool:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, cast
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import MATMUL_OPS
-from inductor_ext.fx.nodes import fake, is_tensor, op_name, source_line
+from inductor_ext.fx.nodes import fake, is_tensor, module_path, op_name, source_line
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.options import Options
+from inductor_ext.plan.calls import step_of
+from inductor_ext.plan.declined import Declined, operands_described
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.pricing import Pricing
 from inductor_ext.plan.scratch import Scratch
@@ -28,6 +30,8 @@ from schedules.target import Target
 
 INDUCTORS_US = "inductor_ext_inductors_us"
 """The key, in a launch's `meta`, of the predicted time of what it replaces."""
+NOT_FUSED = "inductor_ext_not_fused"
+"""The key of the neighbours that a reader might expect in it, each with the reason why it is not."""
 
 TargetOf = Callable[[torch.device], Target]
 """The target to plan for on a device. Raises `Unsupported` where there is none."""
@@ -60,18 +64,6 @@ class Decision(Protocol):
 
 
 @dataclass(frozen=True)
-class Declined:
-    """A matmul or a reduction that was left to Inductor."""
-
-    op: str
-    reason: str
-    source_line: str
-    ours_us: float | None = None
-    inductors_us: float | None = None
-    """Both times, where they decided. The reason says whether they were predicted or measured."""
-
-
-@dataclass(frozen=True)
 class Leave:
     """The decision to leave some nodes to Inductor."""
 
@@ -81,9 +73,15 @@ class Leave:
 
     def apply(self, workspace: "Workspace") -> None:
         for node in self.nodes:
-            workspace.declined[node] = Declined(
-                str(node.target), self.reason, source_line(node), *self.times_us
+            args, kwargs = map_arg((node.args, node.kwargs), fake)
+            ours_us, inductors_us = self.times_us or (None, None)
+            declined = Declined(
+                str(node.target), self.reason, source_line(node), ours_us, inductors_us, module_path(node)
             )
+            with contextlib.suppress(Unsupported):  # Without a target there is no time.
+                step = step_of(node.target, args, kwargs, fake(node), workspace.pricing(node).target)  # type: ignore[arg-type]
+                declined = replace(declined, predicted_us=step.us)
+            workspace.declined[node] = replace(declined, **operands_described(args))
 
 
 @dataclass(frozen=True)
@@ -118,6 +116,7 @@ class Workspace:
         self._launches: dict[Node, Launch] = {}
         self._origins = {copy: frozenset([node]) for copy, node in self.scratch.originals.items()}
         self._fresh: list[Node] = []
+        self._apart: list[tuple[frozenset[Node], Node | None, str]] = []
         Leave(self._skipped, "the option skip names its kernel").apply(self)
 
     def _is_pure(self, node: Node) -> bool:
@@ -156,7 +155,8 @@ class Workspace:
             raise Unsupported("it reads no tensor")
         pricing = self.pricing(anchor)
         strategy = strategy or pricing.strategy(candidate).name
-        return Spec(candidate.region, pricing.target.chip, candidate.hints, self.options, strategy)
+        chip, calibration = pricing.target.chip, pricing.target.calibration
+        return Spec(candidate.region, chip, candidate.hints, self.options, strategy, calibration=calibration)
 
     def launch(
         self,
@@ -179,6 +179,19 @@ class Workspace:
         self._launches[node] = Launch(candidate, spec, self._origins[node], priced_as or candidate.region)
         self._fresh += outputs
         return outputs
+
+    def note_apart(self, node: Node, text: str, neighbour: Node | None = None) -> None:
+        """Say why a node's launch lacks a fusion. The note lapses if a later region takes the neighbour."""
+        self._apart.append((self._origins[node], neighbour, text))
+
+    def attach_notes(self) -> None:
+        """Each goes to the last launch that stands for its node."""
+        last = {origin: node for node, launch in self.launches.items() for origin in launch.origins}
+        for origins, neighbour, text in self._apart:
+            launches = [last[origin] for origin in origins if origin in last]
+            if launches and not (neighbour and neighbour._erased):
+                meta = max(launches).meta
+                meta[NOT_FUSED] = tuple(dict.fromkeys((*meta.get(NOT_FUSED, ()), text)))
 
     def swap(self, launch: Node, results: Sequence[Node]) -> None:
         """Let whatever reads a launch's outputs read these instead."""

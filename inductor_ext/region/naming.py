@@ -37,11 +37,8 @@ def words_for(region: Region) -> list[str]:
     operations = [word for word in dict.fromkeys(words.values()) if word and word not in absorbed]
     telling = [word for word in operations if word not in _UNTELLING][:_MOST_OPERATIONS]
 
-    columns = {store.axes[1:] for store in region.stores} - {()} if region.dots else ()
-    side_by_side = [f"x{len(columns)}"] * (len(columns) > 1)
-    masks = (each for value in region.values if isinstance(value, Dot | Reduce) for each in value.mask)
-    split = ["split"] * any(each.index.has(*region.outer) for each in masks)
-    split += ["merge"] * region.in_tiles
+    side_by_side = [f"x{region.matmuls_side_by_side}"] * (region.matmuls_side_by_side > 1)
+    split = ["split"] * region.is_split + ["merge"] * region.in_tiles
     scatter = ["scatter"] * any(store.subscripts for store in region.stores)
     return [*side_by_side, *split, *(telling + scatter or operations[:2])]
 

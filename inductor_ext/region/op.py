@@ -11,7 +11,7 @@ from inductor_ext.options import Options
 from inductor_ext.region import codec
 from inductor_ext.region.notation import evaluate
 from inductor_ext.region.region import Region
-from schedules.target import Chip
+from schedules.target import Calibration, Chip, Target, target_for
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,11 @@ class Spec:
     """The one that was priced, for the traced sizes."""
     rank: int = 0
     """Which of the candidate schedules won when they were timed, at the traced sizes."""
+    calibration: Calibration | None = None
+
+    @property
+    def target(self) -> Target:
+        return target_for(self.chip).calibrated(self.calibration)
 
     @property
     def name(self) -> str:
@@ -38,6 +43,8 @@ def dumps(spec: Spec) -> str:
     """One line of JSON."""
     fields = {"region": codec.encode(spec.region), "chip": asdict(spec.chip), "hints": spec.hints}
     fields |= {"options": asdict(spec.options), "strategy": spec.strategy, "rank": spec.rank}
+    if spec.calibration:
+        fields["calibration"] = asdict(spec.calibration)
     return json.dumps(fields, separators=(",", ":"))
 
 
@@ -46,7 +53,12 @@ def loads(text: str) -> Spec:
     fields = json.loads(text)
     region, chip = codec.decode(fields["region"]), Chip(**fields["chip"])
     options = Options(**fields["options"])
-    return Spec(region, chip, tuple(fields["hints"]), options, fields["strategy"], fields["rank"])
+    calibration = None
+    if found := fields.get("calibration"):
+        constants, barred = (tuple(map(tuple, found[key])) for key in ("constants", "barred"))
+        calibration = Calibration(constants, barred, tuple(found["trusted"]))
+    hints = tuple(fields["hints"])
+    return Spec(region, chip, hints, options, fields["strategy"], fields["rank"], calibration)
 
 
 _library = torch.library.Library("inductor_ext", "DEF")

@@ -17,6 +17,7 @@ from inductor_ext.region.index import Index, Space, size_symbol, symbol
 from inductor_ext.region.values import (
     Dot,
     Load,
+    Reduce,
     Store,
     Subscript,
     Value,
@@ -100,6 +101,17 @@ class Region:
     @functools.cached_property
     def dots(self) -> dict[int, Dot]:
         return {position: value for position, value in enumerate(self.values) if isinstance(value, Dot)}
+
+    @property
+    def matmuls_side_by_side(self) -> int:
+        """Each has columns of its own."""
+        return len({store.axes[1:] for store in self.stores} - {()}) if self.dots else 0
+
+    @property
+    def is_split(self) -> bool:
+        """Whether blocks accumulate pieces of an axis, which another launch merges."""
+        masks = (each for value in self.values if isinstance(value, Dot | Reduce) for each in value.mask)
+        return any(each.index.has(*self.outer) for each in masks)
 
     @property
     def size_symbols(self) -> tuple[Symbol, ...]:

@@ -1,17 +1,13 @@
 """A report as one HTML page. The template escapes everything, so the user's names and lines stay text."""
 
-from collections.abc import Sequence
-
 import jinja2
 
-from inductor_ext.plan.workspace import Declined
-from inductor_ext.report import roofline
-from inductor_ext.report.records import KernelReport, by_reason, distinct_kernels, place_and_code
-from inductor_ext.report.table import summary
-from schedules.target import Target
+from inductor_ext.report import contents, roofline
+from inductor_ext.report.records import distinct_declined, distinct_kernels, operands, place_and_code
 
 
-def page(target: Target, kernels: Sequence[KernelReport], declined: Sequence[Declined]) -> str:
+def page(report: contents.Contents) -> str:
+    target, kernels = contents.machine_of(report), report.kernels
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -20,16 +16,20 @@ def page(target: Target, kernels: Sequence[KernelReport], declined: Sequence[Dec
         lstrip_blocks=True,
     )
     environment.filters |= {"us": "{:,.1f}".format, "figure": _figure, "place_and_code": place_and_code}
+    environment.filters["operands"] = operands
     distinct = distinct_kernels(kernels)
     return environment.get_template("page.html").render(
         target=target,
-        summary=summary(kernels, declined),
+        headline=contents.headline(report),
+        comparison=contents.comparison(report),
+        caveats=contents.caveats(report),
+        summary=contents.summary(report),
         total_us=sum(kernel.predicted_us for kernel in kernels),
         kernels=[(kernel, count, roofline.Place.of(kernel, target)) for kernel, count in distinct],
         plot=roofline.plot([kernel for kernel, _ in distinct], target),
         width=roofline.WIDTH,
         height=roofline.HEIGHT,
-        declined=by_reason(declined),
+        declined=distinct_declined(report.declined),
     )
 
 

@@ -2,12 +2,12 @@
 
 import collections
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from statistics import fmean, mode
 
 from inductor_ext.emit.source import Call, Source
-from inductor_ext.plan.workspace import Declined
+from inductor_ext.plan.declined import Declined
 from inductor_ext.report.work import Work
 from inductor_ext.strategies import Schedule
 from schedules.cost import Bound
@@ -22,6 +22,9 @@ class KernelReport:
     language: str
     source: str = field(repr=False)
     source_line: str
+    module: str
+    """The path of the module that it comes from, such as `layers.3.mlp.up_proj`."""
+    backward: bool
     schedule: Schedule
     grid: tuple[int, int, int]
     predicted_us: float
@@ -30,6 +33,10 @@ class KernelReport:
     bound: Bound
     runners_up: tuple[tuple[Schedule, float], ...]
     """The next best schedules, with their predicted microseconds."""
+    rejected: tuple[tuple[Schedule, str], ...]
+    """The schedules that were tried first, and what was wrong with each one's binary."""
+    not_fused: tuple[str, ...]
+    """The neighbours that one might expect in it, each with the reason why it is not."""
     barriers: tuple[int, int]
     """How many were inserted, and how many kept."""
     assembly: str = field(repr=False)
@@ -38,6 +45,7 @@ class KernelReport:
     spill_bytes: int
     _work: Work = field(repr=False)
     _launch: tuple[Source, Call] = field(repr=False)
+    _traits: frozenset[str] = field(repr=False)
 
 
 def distinct_kernels(kernels: Iterable[KernelReport]) -> list[tuple[KernelReport, int]]:
@@ -47,20 +55,50 @@ def distinct_kernels(kernels: Iterable[KernelReport]) -> list[tuple[KernelReport
     """
     groups = collections.defaultdict(list)
     for kernel in kernels:
-        groups[kernel.name, kernel.source_line].append(kernel)
+        groups[kernel.name, kernel.source_line, kernel.backward].append(kernel)
     distinct = []
     for group in groups.values():
         times = [kernel.inductors_us for kernel in group if kernel.inductors_us]
-        distinct.append((replace(group[0], inductors_us=fmean(times) if times else None), len(group)))
+        reasons = tuple(dict.fromkeys(reason for kernel in group for reason in kernel.not_fused))
+        merged = replace(group[0], module=_modules(group), not_fused=reasons)
+        distinct.append((replace(merged, inductors_us=fmean(times) if times else None), len(group)))
     return distinct
 
 
-def by_reason(declined: Iterable[Declined]) -> dict[str, collections.Counter[tuple[str, str]]]:
-    """For each reason, how often it applied to each op and source line."""
-    groups: dict[str, collections.Counter[tuple[str, str]]] = collections.defaultdict(collections.Counter)
+def distinct_declined(declined: Iterable[Declined]) -> list[tuple[Declined, int]]:
+    """Each op of each source line and shape with its count, those that take longest in all first."""
+    groups = collections.defaultdict(list)
     for each in declined:
-        groups[each.reason][each.op, each.source_line] += 1
-    return dict(groups)
+        groups[each.op, each.source_line, each.shapes, each.dtype, each.backward].append(each)
+    distinct = [
+        (replace(_most_usual(group), module=_modules(group)), len(group)) for group in groups.values()
+    ]
+    return sorted(distinct, key=lambda pair: -pair[0].predicted_us * pair[1])
+
+
+def _most_usual(group: Sequence[Declined]) -> Declined:
+    """The times that were compared depend on an op's neighbours, which differ at a model's ends."""
+    reason = mode(each.reason for each in group)
+    return next(each for each in group if each.reason == reason)
+
+
+def _modules(group: Sequence[KernelReport] | Sequence[Declined]) -> str:
+    """`layers.*.mlp.{gate,up}` for several paths, or else the one."""
+    paths = list(dict.fromkeys(each.module for each in group))
+    if len(paths) > 1:
+        paths = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", path) for path in paths))
+    if len(paths) == 1:
+        return paths[0]
+    *parents, _ = min((path.split(".") for path in paths), key=len)
+    prefixes = (".".join([*parents[:depth], ""]) for depth in range(len(parents), -1, -1))
+    shared = next(prefix for prefix in prefixes if all(path.startswith(prefix) for path in paths))
+    return shared + "{" + ",".join(path.removeprefix(shared) for path in paths) + "}"
+
+
+def operands(declined: Declined) -> str:
+    """Such as `bfloat16 512x768, 768x3072`."""
+    shapes = ("x".join(map(str, shape)) or "scalar" for shape in declined.shapes)
+    return f"{declined.dtype} {', '.join(shapes)}"
 
 
 def place_and_code(source_line: str) -> tuple[str, str]:

@@ -2,32 +2,29 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
 from typing import Any
 
-from inductor_ext.plan.workspace import Declined
+from inductor_ext.report.contents import Contents, headline, machine_of
 from inductor_ext.report.page import page
 from inductor_ext.report.records import KernelReport
 from inductor_ext.report.table import table
 from inductor_ext.strategies import Schedule
-from schedules.target import target_named
 
 
-@dataclass(frozen=True)
-class Report:
-    target: str
-    kernels: list[KernelReport]
-    """In the order of their launches."""
-    declined: list[Declined]
-
+class Report(Contents):
     def __str__(self) -> str:
-        return table(self.target, self.kernels, self.declined)
+        return table(self)
 
     def to_json(self) -> str:
         """Every field but the assembly, with each launch's operations and bytes."""
         data = {
+            "summary": headline(self),
             "target": self.target,
-            "shared_bytes_limit": target_named(self.target).chip.shared_bytes_per_block,
+            "calibrated": self.calibrated,
+            "totals": dataclasses.asdict(self.totals),
+            "inductors_totals": dataclasses.asdict(self.inductors_totals),
+            "notes": self.notes,
+            "shared_bytes_limit": machine_of(self).chip.shared_bytes_per_block,
             "kernels": [_kernel_data(kernel) for kernel in self.kernels],
             "declined": [dataclasses.asdict(each) for each in self.declined],
         }
@@ -36,14 +33,18 @@ class Report:
 
     def to_html(self) -> str:
         """One page that needs no network and runs no script."""
-        return page(target_named(self.target), self.kernels, self.declined)
+        return page(self)
 
 
 def _kernel_data(kernel: KernelReport) -> dict[str, Any]:
     fields = {key: value for key, value in vars(kernel).items() if key != "assembly" and key[0] != "_"}
     return fields | {
         "schedule": _schedule_data(kernel.schedule),
-        "runners_up": [{"schedule": _schedule_data(x), "predicted_us": us} for x, us in kernel.runners_up],
+        "runners_up": [
+            {"schedule": _schedule_data(x), "predicted_us": us, "rejected": dict(kernel.rejected).get(x)}
+            for x, us in kernel.runners_up
+        ],
+        "rejected": [{"schedule": _schedule_data(x), "reason": reason} for x, reason in kernel.rejected],
         "operations": kernel._work.operations,
         "moved_bytes": kernel._work.moved_bytes,
     }

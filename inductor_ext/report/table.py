@@ -1,40 +1,39 @@
 """A report as text for a terminal."""
 
-from collections.abc import Collection, Sequence
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
 
-from inductor_ext.plan.workspace import Declined
-from inductor_ext.report.records import KernelReport, by_reason, distinct_kernels, place_and_code, printable
+from inductor_ext.plan.declined import Declined
+from inductor_ext.report.contents import Contents, caveats, comparison, headline, summary
+from inductor_ext.report.records import (
+    KernelReport,
+    distinct_declined,
+    distinct_kernels,
+    operands,
+    place_and_code,
+    printable,
+)
 from inductor_ext.strategies import Schedule
 from schedules.matmul import MatmulSchedule
 from schedules.reduction import ReductionSchedule
 
 _WIDTH = 110
+_MOST_DECLINED = 12
 
 
-def table(target: str, kernels: Sequence[KernelReport], declined: Sequence[Declined]) -> str:
-    lines = [f"{target}: {summary(kernels, declined)}"]
-    if kernels:
-        lines += ["", *_kernel_lines(kernels)]
-    if declined:
-        lines += ["", "Left to Inductor"]
-    for reason, places in by_reason(declined).items():
-        lines += [f"  {printable(line)}" for line in reason.splitlines()]
-        for (op, source_line), count in places.items():
-            line = f"  {count:>5} x {op}  " + "  ".join(map(printable, place_and_code(source_line)))
-            lines.append(line.rstrip() if len(line) <= _WIDTH else line[: _WIDTH - 3] + "...")
+def table(report: Contents) -> str:
+    lines = [f"{report.target}: {headline(report)}", "", *aligned(comparison(report), range(1, 5)), ""]
+    lines += (line for caveat in caveats(report) for line in _wrapped(caveat))
+    lines += ["", summary(report)]
+    if report.kernels:
+        lines += ["", *_kernel_lines(report.kernels)]
+    if report.declined:
+        lines += ["", "Left to Inductor, the longest first", *_declined_lines(report.declined)]
     return "\n".join(lines)
 
 
-def summary(kernels: Sequence[KernelReport], declined: Sequence[Declined]) -> str:
-    def counted(count: int, noun: str, plural: str = "s") -> str:
-        return f"{count} {noun}{plural * (count != 1)}"
-
-    distinct = counted(len({kernel.name for kernel in kernels}), "kernel")
-    ours = f"{counted(len(kernels), 'launch', 'es')} of {distinct}" if kernels else "no launches of ours"
-    return f"{ours}, and {counted(len(declined), 'op')} left to Inductor"
-
-
-def _kernel_lines(kernels: Sequence[KernelReport]) -> list[str]:
+def _kernel_lines(kernels: Sequence[KernelReport]) -> Iterator[str]:
+    distinct = distinct_kernels(kernels)
     rows = [
         {
             "kernel": kernel.name,
@@ -44,19 +43,49 @@ def _kernel_lines(kernels: Sequence[KernelReport]) -> list[str]:
             "bound": kernel.bound,
             "tile": _tile(kernel.schedule),
             "barriers": "{1} of {0}".format(*kernel.barriers) if kernel.barriers[0] else "",
-            "from": printable(place_and_code(kernel.source_line)[0]),
         }
-        for kernel, count in distinct_kernels(kernels)
+        for kernel, count in distinct
     ]
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     right = [titles.index(title) for title in ("count", "predicted us", "Inductor's") if title in titles]
-    total_us = sum(kernel.predicted_us for kernel in kernels)
-    return [
-        *aligned([titles, *([row[title] for title in titles] for row in rows)], right),
-        "",
-        f"Times are for one launch, and all are predicted, not measured. Ours add up to {total_us:,.1f} us.",
-        *["Barriers are those kept, of those inserted."] * ("barriers" in titles),
-    ]
+    heading, *lines = aligned([titles, *([row[title] for title in titles] for row in rows)], right)
+    yield heading
+    for line, (kernel, _) in zip(lines, distinct, strict=True):
+        yield line
+        yield _cut(f"    {_origin(kernel)}")
+        for reason in kernel.not_fused:
+            yield from _wrapped(f"not fused with {reason}", "    ")
+    yield ""
+    yield "Times are for one launch." + " Barriers are those kept, of those inserted." * (
+        "barriers" in titles
+    )
+
+
+def _declined_lines(declined: Sequence[Declined]) -> Iterator[str]:
+    distinct = distinct_declined(declined)
+    for each, count in distinct[:_MOST_DECLINED]:
+        yield _cut(f"{count:>3} x {each.op}  {operands(each)}  {count * each.predicted_us:,.1f} us in all")
+        yield _cut(f"      {_origin(each)}  {printable(place_and_code(each.source_line)[1])}")
+        yield from _wrapped(each.reason, " " * 6)
+    if rest := distinct[_MOST_DECLINED:]:
+        count, us = sum(count for _, count in rest), sum(each.predicted_us * count for each, count in rest)
+        yield f"and {count} more, of {us:,.1f} us in all, which the JSON and the page list"
+
+
+def _origin(record: KernelReport | Declined) -> str:
+    parts = "backward" * record.backward, record.module, place_and_code(record.source_line)[0]
+    return "  ".join(map(printable, filter(None, parts)))
+
+
+def _cut(line: str) -> str:
+    return line.rstrip() if len(line) <= _WIDTH else line[: _WIDTH - 3] + "..."
+
+
+def _wrapped(text: str, indent: str = "") -> Iterator[str]:
+    for line in map(printable, text.splitlines()):
+        yield from textwrap.wrap(
+            line, _WIDTH, initial_indent=indent, subsequent_indent=indent + "  ", break_on_hyphens=False
+        )
 
 
 def _tile(schedule: Schedule) -> str:

@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.cases import reductions
 from benchmarks.parts import PARTS, cases_of
 from benchmarks.targets import TARGETS
-from inductor_ext.cli import accuracy
+from inductor_ext.measure import accuracy, programs
 
 CASES = cases_of(PARTS, rehearsal=False)
 
@@ -26,9 +25,9 @@ def test_every_case_runs_on_the_meta_device(part):
         assert all(result.is_meta for result in tree_leaves(fn(*args)))
 
 
-@pytest.mark.parametrize("fn", reductions.INPUTS)
+@pytest.mark.parametrize("fn", programs.INPUTS)
 def test_every_reduction_is_one_graph_and_has_a_float64_reference(fn):
-    args = reductions.reduction(fn, 8, 64).inputs()
+    args = programs.reduction(fn, 8, 64).inputs()
     traced = torch.compile(fn, backend="aot_eager", fullgraph=True)(*args)
     for got, exact in zip(tree_leaves(traced), tree_leaves(accuracy.in_float64(fn, args)), strict=True):
         assert exact.dtype == torch.float64

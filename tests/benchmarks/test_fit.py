@@ -8,8 +8,9 @@ from dataclasses import fields, replace
 import pytest
 
 from benchmarks import fit, records
-from benchmarks.fitting import regression, rewriting, timings
-from benchmarks.fitting.timings import Timing
+from benchmarks.fitting import rewriting, timings
+from inductor_ext.calibrate import regression
+from inductor_ext.calibrate.timings import Timing
 from schedules import Matmul, Tile, predict_us, reduction
 from schedules.copy import Copy
 from schedules.cost import streaming_us
@@ -35,9 +36,7 @@ def synthetic():
 def write_sweep(folder, rows, measured=True, device="NVIDIA H100 80GB HBM3"):
     for row in rows:
         context = {"measured": measured, "environment": {"device": device}}
-        records.append(
-            folder / records.CALIBRATION, timings.to_record(row.problem, row.choice, row.us) | context
-        )
+        records.append(folder / records.CALIBRATION, timings.to_record(row) | context)
 
 
 @pytest.fixture
@@ -47,8 +46,8 @@ def files(tmp_path, monkeypatch):
 
 
 def test_every_constant_is_fitted_stated_or_read_off_the_fastest_timings():
-    stated = {"dram_gb_per_s", "ring_speed_share"}
-    read_off = {"sustained_share", "library_lead_share", *UNLIMITED}
+    stated = {"dram_gb_per_s"}
+    read_off = {"sustained_share", "library_lead_share", "tma_speed_share", "ring_speed_share", *UNLIMITED}
     fitted = {*regression.LEVEL_PRIORS, *regression.RATIO_PRIORS}
     assert {field.name for field in fields(Rates)} == stated | read_off | fitted
 

@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks import records
 from benchmarks.run import journal
-from benchmarks.run.job import Job, Outcome
 from benchmarks.run.journal import Journal
 from benchmarks.summary import summary
+from inductor_ext.measure.job import Job, Outcome
 
 
 def job(name, part="aligned"):

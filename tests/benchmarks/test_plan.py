@@ -1,9 +1,9 @@
 import pickle
 
 from benchmarks import parts
-from benchmarks.forms import FORMS
 from benchmarks.run import plan
 from benchmarks.run.rehearsal import Rehearsal
+from inductor_ext.calibrate.forms import FORMS
 
 
 def keys(*arguments):

@@ -76,7 +76,13 @@ def test_the_calibration_compares_tma_with_pointers_and_dependent_launches_with_
         ("small", "a tile", False, False, 6),
         ("small", "a tile", False, True, 4),
     ]:
-        line = {"problem": problem, "schedule": schedule, "tma": tma, "dependent": dependent, "us": us}
+        line = {
+            "problem": problem,
+            "schedule": schedule,
+            "strategy": "tma" * tma,
+            "dependent": dependent,
+            "us": us,
+        }
         records.append(tmp_path / records.CALIBRATION, line | {"measured": True})
     assert "TMA's speed over pointers': 1.10 over 1 kernels" in summary(tmp_path)
     assert "Dependent launch's speed over a plain one's: 1.50 over 1 kernels" in summary(tmp_path)

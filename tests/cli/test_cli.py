@@ -48,7 +48,7 @@ def test_explain_takes_a_function_with_a_target_options_a_dtype_and_files(tmp_pa
     [kernel] = json.loads((tmp_path / "r.json").read_text())["kernels"]
     assert "bfloat16[262144, 262144]" in kernel["source"]
     assert kernel["name"] in (tmp_path / "r.html").read_text()
-    assert capsys.readouterr().out.startswith("a100: 1 launch of 1 kernel")
+    assert capsys.readouterr().out.startswith("a100: predicted")
 
 
 def test_a_function_is_found_in_the_current_folder(tmp_path, monkeypatch, capsys):
@@ -69,6 +69,7 @@ def test_explain_takes_a_hugging_face_folder_without_weights(tmp_path, capsys):
     out = capsys.readouterr().out
     assert all(word in out for word in ("rotary", "silu_gated", "norm", "modeling_llama.py"))
     assert "m < 24" in path.read_text()
+    assert " model.layers." in out
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,30 @@ def test_a_bad_hugging_face_folder_is_named(config, flags, message, tmp_path, ca
     (tmp_path / "config.json").write_text(config)
     assert main(["explain", str(tmp_path), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+def explained(tmp_path, *argv):
+    assert main(["explain", *argv, "--json", str(tmp_path / "r.json")]) == 0
+    return json.loads((tmp_path / "r.json").read_text())
+
+
+def test_a_decoding_step_writes_into_a_static_cache(tmp_path):
+    report = explained(tmp_path, str(CONFIGS / "llama"), "--step", "decode", "--tokens", "32")
+    assert any("scatter" in kernel["name"] for kernel in report["kernels"])
+    assert report["notes"] == []
+
+
+@pytest.mark.parametrize("model", [[str(CONFIGS / "llama"), "--tokens", "8"], [f"{EXAMPLES}:small"]])
+def test_a_training_step_has_a_backward_pass(tmp_path, model):
+    report = explained(tmp_path, *model, "--step", "train")
+    assert any(each["backward"] for each in report["kernels"] + report["declined"])
+    assert report["notes"] == []
+
+
+def test_a_mode_and_a_simulated_target_are_options(tmp_path):
+    report = explained(tmp_path, f"{EXAMPLES}:small", "-o", "mode=max-autotune", "-o", "simulate=a100")
+    assert report["target"] == "a100"
+    assert "max-autotune" in report["notes"][0]
 
 
 def test_a_missing_transformers_is_named(monkeypatch, capsys):

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from inductor_ext.cli import accuracy, llama
+from inductor_ext.cli import llama
+from inductor_ext.measure import accuracy
 from tests.support.harness import DEVICE, assert_accurate, compiled, languages, launches
 
 

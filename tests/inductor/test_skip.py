@@ -1,12 +1,15 @@
 """`skip` leaves a kernel's work to Inductor, and the other kernels as they are."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import inductor_ext
 from inductor_ext.cli import llama
-from tests.support.harness import check, meta, randn, weight
+from inductor_ext.errors import SkipWarning
+from tests.support.harness import check, compiled, launches, meta, randn, weight
 
 
 def names(fn, args, **options):
@@ -56,6 +59,26 @@ def test_skipping_every_name_of_a_model_leaves_no_kernel():
     found = names(model, args)
     assert found
     assert names(model, args, skip=found) == []
+
+
+def test_a_name_that_matches_nothing_warns(uncached):
+    args = randn(8, 64), weight(64, 32)
+    with pytest.warns(SkipWarning, match="matmul_0123abcd"):
+        names(torch.mm, args, skip="matmul_0123abcd")
+    with pytest.warns(SkipWarning, match="matmul_0123abcd"):
+        check(torch.mm, *args, skip="matmul_0123abcd")
+
+
+def test_a_name_of_the_backward_pass_does_not_warn_in_the_forward_pass(uncached):
+    def step(x, w):
+        y = torch.mm(x, w)
+        y.backward(y.detach())
+
+    x, w = randn(8, 64), weight(64, 32).requires_grad_()
+    _, backward = names(step, (x, w), claim="all")
+    with warnings.catch_warnings(action="error", category=SkipWarning), launches() as seen:
+        compiled(step, skip=backward)(x, w)
+    assert len(seen) == 1
 
 
 @pytest.mark.parametrize("skip", ["gelu", ["matmul"], [3], True])

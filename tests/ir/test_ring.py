@@ -138,7 +138,7 @@ def test_it_is_not_chosen_unasked():
 def test_the_ring_is_priced_under_its_own_speed_limit(monkeypatch):
     h100, options = target_named("h100"), {"gluon": True, "claim": "all"}
     slow_ring = replace(h100, rates=replace(h100.rates, ring_speed_share=0.25))
-    monkeypatch.setattr("inductor_ext.pipeline.target_for", lambda chip: slow_ring)
+    monkeypatch.setattr("inductor_ext.region.op.target_for", lambda chip: slow_ring)
     [kernel] = explain(F.linear, (meta(2048, 2048), meta(2048, 2048)), options=options).kernels
     library_us = predict_us(Matmul(2048, 2048, 2048, b_strides=(1, 2048)), None, h100)
     assert kernel.language == "gluon"
@@ -190,6 +190,6 @@ OBSTACLES = {
 
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 def test_supports_names_what_it_cannot_take(obstacle):
-    [(spec, *_)] = trace(OBSTACLES[obstacle], (meta(32, 64), meta(64, 64)), {}, H100, GLUON).launches
+    spec = trace(OBSTACLES[obstacle], (meta(32, 64), meta(64, 64)), {}, H100, GLUON).launches[0].spec
     assert obstacle in RING.supports(spec.region, (), H100).obstacle
     assert spec.strategy == "pointers"

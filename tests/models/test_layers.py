@@ -1,18 +1,14 @@
 """What one more layer costs at SmolLM2-135M's sizes, on the stand-in H100."""
 
-import contextlib
 import functools
-from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 from benchmarks.architectures import randomised
-from inductor_ext.kernel import Kernel
-from tests.support import stand_in, stand_in_device
+from tests.support import stand_in
 from tests.support.harness import BF16, F16, assert_accurate
-from tests.support.stand_in_recording import RECORDER
 
 SIZES = {"vocab_size": 64, "hidden_size": 576, "num_attention_heads": 9, "bos_token_id": 1, "eos_token_id": 2}
 CACHE_SHAPE = (1, 3, 256, 64)
@@ -47,20 +43,9 @@ def decode(layers, dtype=BF16):
     return lambda token: model(token, past_key_values=cache).last_hidden_state, torch.tensor([[7]]), stored
 
 
-@contextlib.contextmanager
-def counting_only():
-    """Simulating kernels of this size is slow, and counting them does not need it."""
-
-    def noted(kernel, tensors, sizes):
-        RECORDER.kernel("ours", kernel.spec.name, kernel.spec)
-
-    with mock.patch.object(Kernel, "__call__", noted), mock.patch.object(stand_in_device, "interpret"):
-        yield
-
-
 def count_launches(build, layers, claim):
     fn, tokens, *_ = build(layers)
-    with stand_in.recording() as recorded, counting_only(), torch.no_grad():
+    with stand_in.recording() as recorded, stand_in.counting_only(), torch.no_grad():
         torch.compile(fn, backend="inductor_ext", options={"claim": claim}, fullgraph=True)(tokens)
     return len(recorded.launches)
 

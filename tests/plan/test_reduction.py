@@ -233,7 +233,7 @@ def test_many_reductions_of_one_tensor_make_kernels_of_a_bounded_size():
     def outputs(count):
         with mock.patch("inductor_ext.pipeline.build_all", return_value={}):
             traced = trace(lambda x: [(x + i).amax(-1) for i in range(count)], (meta(64, 256),), {}, H100, {})
-        return [len(spec.region.outputs) for spec, *_ in traced.launches]
+        return [len(each.spec.region.outputs) for each in traced.launches]
 
     few, many = outputs(30), outputs(150)
     assert (sum(few), sum(many)) == (30, 150)

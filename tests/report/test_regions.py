@@ -20,7 +20,7 @@ X, W, ROW = meta(32, 64), meta(64, 128), meta(128)
 
 def specs(fn, *args):
     with mock.patch("inductor_ext.pipeline.build_all", return_value={}):
-        return [spec for spec, *_ in trace(fn, args, {}, target_named("h100"), {"claim": "all"}).launches]
+        return [each.spec for each in trace(fn, args, {}, target_named("h100"), {"claim": "all"}).launches]
 
 
 def halves_rotated(x, w, cos, sin):

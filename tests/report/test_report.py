@@ -44,7 +44,7 @@ def test_the_table_gives_each_kernel_and_reason_once(report):
     [row] = [line.split() for line in text.splitlines() if kernel.name in line]
     assert row[1:5] == ["3", f"{kernel.predicted_us:.1f}", f"{kernel.inductors_us:.1f}", kernel.bound]
     assert text.count(report.declined[0].reason) == 1
-    assert "3 x aten.mm.default  test_report.py:" in text
+    assert "3 x aten.mm.default  float64 8x8, 8x8" in text
     assert "predicted, not measured" in text
     assert max(map(len, text.splitlines())) <= 110
 

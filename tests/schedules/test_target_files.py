@@ -8,9 +8,9 @@ import pytest
 
 import schedules
 from schedules import Matmul, predict_us
+from schedules.loading.files import DIGESTS, TargetFileError, write_digests
 from schedules.planning import plan_ours
 from schedules.target import target_named, targets, targets_in
-from schedules.target_files import DIGESTS, TargetFileError, write_digests
 
 SHIPPED = Path(schedules.__file__).parent / "targets"
 RELEASED = Path(__file__).parent.parent / "data" / "targets-0.1.0"
@@ -38,7 +38,7 @@ def test_the_shipped_files_load_without_the_libraries_that_check_and_fit_them():
 
 
 def test_without_pydantic_a_new_file_is_refused_by_name(folder, monkeypatch):
-    monkeypatch.delitem(sys.modules, "schedules.validation", raising=False)
+    monkeypatch.delitem(sys.modules, "schedules.loading.validation", raising=False)
     monkeypatch.setitem(sys.modules, "pydantic", None)
     (folder / "mine.toml").write_text(MINE)
     with pytest.raises(TargetFileError, match=r"mine\.toml: .* needs pydantic"):

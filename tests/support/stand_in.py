@@ -14,20 +14,23 @@ are the CPU's, and Inductor's `pad_mm`, which times on the device, never runs.
 """
 
 import atexit
+import contextlib
 import functools
 import tempfile
 from concurrent.futures.process import BrokenProcessPool
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext.kernel import Kernel
 from tests.support import stand_in_device
 from tests.support.harness import in_float64
 from tests.support.stand_in_device import GPU_NAME
 from tests.support.stand_in_process import Process
-from tests.support.stand_in_recording import recording
+from tests.support.stand_in_recording import RECORDER, recording
 
-__all__ = ["GPU_NAME", "call", "on_device", "recording", "run"]
+__all__ = ["GPU_NAME", "call", "counting_only", "on_device", "recording", "run"]
 
 
 def call(function, *args, **kwargs):
@@ -46,6 +49,20 @@ def run(build, *args, backend="inductor_ext", **settings):
     If an input requires a gradient, the backward pass runs too, and the result is `(outputs, gradients)`.
     """
     return call(_run, build, args, backend, settings)
+
+
+@contextlib.contextmanager
+def counting_only():
+    """Simulating kernels of this size is slow, and counting them does not need it."""
+
+    def noted(kernel, tensors, sizes):
+        RECORDER.kernel("ours", kernel.spec.name, kernel.spec)
+
+    with (
+        mock.patch.object(Kernel, "__call__", noted),
+        mock.patch.object(stand_in_device, "interpret", lambda *args: None),
+    ):
+        yield
 
 
 @functools.cache

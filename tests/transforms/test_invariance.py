@@ -56,6 +56,23 @@ def test_a_row_has_the_same_bits_in_any_batch(fn, dynamic):
     assert all(torch.equal(each, last) for each in first)
 
 
+@pytest.mark.parametrize("invariant", [True, False], ids=["on", "the control, off"])
+@pytest.mark.parametrize(
+    ("fn", "depth", "many"),
+    [(lambda x, w: x @ w, 2048, 2200), (lambda x, w: x.square().sum(-1), 70000, 270)],
+    ids=["split K", "split row"],
+)
+def test_the_bits_follow_the_batch_only_without_the_option(fn, depth, many, invariant):
+    """One row's sum is split over blocks, and that of many rows is not. Float32 shows the order."""
+    x, w = randn(many, depth, dtype=F32), weight(depth, 16, F32)
+    run = compiled(fn, dynamic=False, batch_invariant=invariant)
+    with launches() as seen:
+        alone = torch.stack([run(x[row : row + 1].clone(), w)[0] for row in range(4)])
+        together = run(x, w)[:4]
+    assert len(seen) >= 5
+    assert torch.equal(alone, together) == invariant
+
+
 @pytest.mark.parametrize("tokens", [slice(1, None), slice(-1, None)])
 def test_a_bias_is_added_alike_whether_or_not_the_batch_is_contiguous(tokens):
     x, w = randn(2, 5, 64, dtype=BF16), weight(64, 96, BF16)

@@ -35,12 +35,16 @@ def _decide(workspace: Workspace, anchor: Node) -> Decision:
     if not set(siblings) <= set(choice.anchors):
         # On its own it may not have a prologue that its siblings need too.
         alone = chooser.best(anchor) if choice.shares_a_prologue else choice
-        choice = _together(choice, siblings, chooser, careful) or alone
+        try:
+            choice = _together(choice, siblings, chooser, careful)
+        except (Unsupported, NothingFits) as reason:
+            choice = alone
+            workspace.note_apart(anchor, f"another matmul of the same input: {reason}")
     return _against_the_library(workspace, choice, chooser) if careful else Take(choice)
 
 
-def _together(first: Choice, siblings: list[Node], chooser: Chooser, careful: bool) -> Choice | None:
-    """With the siblings that can share its launch, if that is the best that can be done with them."""
+def _together(first: Choice, siblings: list[Node], chooser: Chooser, careful: bool) -> Choice:
+    """With the siblings that can share its launch, if that is best. Otherwise raises `Unsupported`."""
     choices = [first]
     for node in siblings:
         if not any(node in choice.anchors for choice in choices):
@@ -48,16 +52,16 @@ def _together(first: Choice, siblings: list[Node], chooser: Chooser, careful: bo
                 choice = chooser.best(node, [*first.anchors, *siblings])
                 if all(_are_independent(choice, other) for other in choices):
                     choices.append(choice)
-    if len(choices) < 2 or any(x.strides for x in choices):
-        return None
-    try:
-        together = chooser.side_by_side(choices[::-1])
-    except (Unsupported, NothingFits):
-        return None
+    if len(choices) < 2:
+        raise Unsupported("one needs the other's result, or is not supported")
+    if any(x.strides for x in choices):
+        raise Unsupported("one needs a padded operand")
+    together = chooser.side_by_side(choices[::-1])
     apart_us = sum(x.saved_us for x in choices if not careful or chooser.wins(x))
-    if careful:
-        return together if together.saved_us >= apart_us and chooser.wins(together) else None
-    return together if together.saved_us >= apart_us - NOISE_SHARE * together.plan.predicted_us else None
+    allowance_us = 0 if careful else NOISE_SHARE * together.plan.predicted_us
+    if together.saved_us < apart_us - allowance_us or (careful and not chooser.wins(together)):
+        raise Unsupported("one launch for both is not predicted to pay")
+    return together
 
 
 def _against_the_library(workspace: Workspace, choice: Choice, chooser: Chooser) -> Decision:
@@ -91,6 +95,9 @@ class Take:
             operands[side] = _copy(workspace, site.anchor, side, (transposed, not transposed), transposed)
         if any(plan.copies):
             candidate = site.candidate(operands, choice.strides, ())
+        for each in choice.sites:
+            for reader, reason in each.left_out():
+                workspace.note_apart(each.anchor, f"{reader.target}: {reason}", reader)
         reductions = (node for each in choice.sites for node in each.members if is_reduction(node))
         origins = [site.anchor, *choice.anchors, *reductions]
         results = workspace.launch(

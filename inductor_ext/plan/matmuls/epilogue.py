@@ -46,6 +46,7 @@ class Epilogue(Placements):
         self._plain = plain
         self.before: Node | None = None
         """The first outside reader of a member. The region has to run before it."""
+        self._refused: dict[Node, str] = {}
         self._grow()
         self.grown = list(self.members)
         """All that could be members, before `cheapest_cut` left the last few to Inductor."""
@@ -73,14 +74,30 @@ class Epilogue(Placements):
         while pending:
             node = heapq.heappop(pending)
             room = self._fusion.has_room(self.members) or node.target is operator.getitem
-            placement = self._place(node) if room and fusion.together(first, node) else None
-            if placement and self._can_read_sides(node):
+            if not room:
+                self._refused[node] = "the kernel has as many ops as it may"
+            elif not fusion.together(first, node):
+                self._refused[node] = "a write to memory, a collective or the option skip lies between them"
+            elif not (placement := self._place(node)):
+                self._refused[node] = self._why_unplaced(node)
+            elif not self._can_read_sides(node):
+                self._refused[node] = "its other input comes too late, or would have to be stored for it"
+            else:
                 self.members[node] = placement
                 for user in node.users.keys() - seen:
                     seen.add(user)
                     heapq.heappush(pending, user)
-            elif self.before is None:
-                self.before = node
+                continue
+            self.before = self.before or node
+
+    def _why_unplaced(self, node: Node) -> str:
+        if not (self._fusion.computable(node) or is_reduction(node) or op_name(node) == "index_put"):
+            return "it is not supported"
+        return "it needs more than one tile" + ", or a kernel that is predicted to be slower" * self._plain
+
+    def why_not(self, reader: Node) -> str:
+        """Why one that reads a member is no member."""
+        return self._refused.get(reader, "Inductor's next kernel computes it in passing, so less is stored")
 
     def _can_read_sides(self, node: Node) -> bool:
         first, fusion, before = self._anchors[0], self._fusion, self.before

@@ -13,7 +13,8 @@ from inductor_ext.fx.pointwise import is_pointwise
 from inductor_ext.fx.products import Operand, Product, ProductTranslator
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.translator import Translator
-from inductor_ext.plan.baseline import Boundary, stored_for_others
+from inductor_ext.fx.views import final_readers
+from inductor_ext.plan.baseline import Boundary, inductor_would_inline, stored_for_others
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.matmuls.epilogue import Epilogue
 from inductor_ext.plan.matmuls.operands import prologue_of
@@ -126,6 +127,12 @@ class MatmulSite:
         if not common or self.epilogue.groups.keys() & self.members:
             return self._space
         return Space(self._space.extents | {N: min(common, key=self._sizes.hint)})
+
+    def left_out(self) -> list[tuple[Node, str]]:
+        """The readers that Inductor would have fused with a pointwise kernel, and why each is no member."""
+        readers = {user for node in self.members for user in node.users} - self.members.keys()
+        fusable = filter(inductor_would_inline, sorted(readers))
+        return [(last, self.epilogue.why_not(user)) for user in fusable for last in final_readers([user])]
 
     def unfused(self, problem: Matmul, inputs: Collection[Node], prologue: Collection[Node]) -> Unfused:
         """What the work around the products would cost in Inductor's hands, less what we add to its work."""

@@ -1,0 +1,172 @@
+"""Let torch trace and schedule for a GPU that is not there.
+
+Dynamo and autograd would reach for a driver if they saw CUDA tensors, so they see CPU tensors. Each ATen
+graph is then relabelled, and Inductor is told of the target's limits.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils._triton
+import triton
+from torch._dynamo.device_interface import CudaInterface
+from torch._guards import detect_fake_mode
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.fx import GraphModule
+from torch.fx.node import map_aggregate
+from torch.utils import checkpoint
+from torch.utils._pytree import tree_map
+from triton.backends.compiler import GPUTarget
+
+from schedules.target import Chip
+
+CUDA = torch.device("cuda", 0)
+_NEAREST_CAPABILITY = 90
+"""For a chip that is not NVIDIA's, since this torch may be built for CUDA."""
+
+
+@contextlib.contextmanager
+def meta_as_cpu() -> Iterator[None]:
+    """On the meta device torch has no autocast and no fused attention, so its fakes pass for the CPU's."""
+    create = FakeTensor.__new__
+
+    def on_cpu(value: Any) -> Any:
+        return (
+            torch.device("cpu") if isinstance(value, torch.device | str) and str(value) == "meta" else value
+        )
+
+    def created(*args: Any, **kwargs: Any) -> FakeTensor:
+        return create(*map(on_cpu, args), **{key: on_cpu(value) for key, value in kwargs.items()})
+
+    with (
+        mock.patch.object(FakeTensor, "__new__", staticmethod(created)),
+        # Checkpointing would find that a weight which it saved has changed its device.
+        mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda tensor: {}),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def cuda_autocast_on_cpu() -> Iterator[None]:
+    """`autocast("cuda")`, whether it is in force already or is yet to be made, applies to CPU tensors."""
+    initialise, cuda_dtype = torch.autocast.__init__, torch.get_autocast_dtype("cuda")
+
+    @functools.wraps(initialise)
+    def initialised(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or cuda_dtype
+        initialise(self, device_type, dtype, *args, **kwargs)
+
+    in_force = torch.autocast("cpu", cuda_dtype) if torch.is_autocast_enabled("cuda") else None
+    with in_force or contextlib.nullcontext(), mock.patch.object(torch.autocast, "__init__", initialised):
+        yield
+
+
+def properties_of(chip: Chip) -> SimpleNamespace:
+    """As `torch.cuda.get_device_properties` gives them."""
+    major, minor = divmod(int(chip.arch) if chip.backend == "cuda" else _NEAREST_CAPABILITY, 10)
+    return SimpleNamespace(
+        name=chip.name,
+        gcnArchName=chip.arch,
+        major=major,
+        minor=minor,
+        multi_processor_count=chip.multiprocessors,
+        total_memory=80 << 30,
+        regs_per_multiprocessor=chip.registers_per_multiprocessor,
+        max_threads_per_multi_processor=chip.threads_per_multiprocessor,
+        max_threads_per_block=1024,
+        warp_size=chip.warp_size,
+        L2_cache_size=chip.l2_bytes,
+        shared_memory_per_block=49152,
+        shared_memory_per_block_optin=chip.shared_bytes_per_block,
+        shared_memory_per_multiprocessor=chip.shared_bytes_per_multiprocessor,
+    )
+
+
+@contextlib.contextmanager
+def believing_in(chip: Chip) -> Iterator[None]:
+    """Answer what Inductor asks about a GPU. `torch.cuda.is_available()` is left as it is."""
+    properties = properties_of(chip)
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 10 * properties.major + properties.minor, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device=None: 0,
+    )
+    answers = {
+        (torch.cuda, "get_device_properties"): properties,
+        (torch.cuda, "current_device"): 0,
+        (CudaInterface, "get_device_properties"): properties,
+        (CudaInterface.Worker, "get_device_properties"): properties,
+        (CudaInterface, "is_available"): True,
+        (CudaInterface, "is_bf16_supported"): True,
+        (CudaInterface, "device_count"): 1,
+    }
+    with contextlib.ExitStack() as stack:
+        stack.callback(_forget_the_device)
+        for (owner, name), answer in answers.items():
+            stack.enter_context(mock.patch.object(owner, name, functools.partial(_answer, answer)))
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
+        _forget_the_device()
+        yield
+
+
+def _answer(answer: Any, *args: Any, **kwargs: Any) -> Any:
+    return answer
+
+
+def _forget_the_device() -> None:
+    """A later compile for a real GPU must not find answers about this one in torch's caches."""
+    DeviceProperties.create.cache_clear()
+    for module in (torch.utils._triton, torch._inductor.utils):
+        for name, value in vars(module).items():
+            if isinstance(value, functools._lru_cache_wrapper) and not name.startswith("__"):
+                value.cache_clear()
+
+
+def moved_to_cuda(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], list[torch.Tensor]]:
+    """Relabel a graph in place. Returns its inputs, and its constants, which have become the last of them."""
+    constants = _lift_constants(module)
+    if constants:
+        inputs = [*inputs, *map(detect_fake_mode(inputs).from_tensor, constants)]  # type: ignore[union-attr]
+    moved: dict[FakeTensor, FakeTensor] = {}
+
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return CUDA
+        if not isinstance(value, FakeTensor):
+            return value
+        if value not in moved:
+            with in_kernel_invocation_manager(value.fake_mode):
+                meta = value.detach()
+            moved[value] = FakeTensor(value.fake_mode, meta, CUDA)
+        return moved[value]
+
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            for node in each.graph.nodes:
+                node.args, node.kwargs = map_aggregate((node.args, node.kwargs), move)
+                for key in node.meta.keys() & {"val", "eager_input_vals"}:
+                    node.meta[key] = tree_map(move, node.meta[key])
+            each.recompile()
+    return [move(each) for each in inputs], constants
+
+
+def _lift_constants(module: GraphModule) -> list[torch.Tensor]:
+    """A real tensor cannot be relabelled."""
+    graph, constants = module.graph, list[torch.Tensor]()
+    for node in graph.find_nodes(op="get_attr"):
+        value = operator.attrgetter(node.target)(module)
+        if isinstance(value, torch.Tensor):
+            with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
+                lifted = graph.placeholder(f"constant_{len(constants)}")
+            node.replace_all_uses_with(lifted, propagate_meta=True)
+            graph.erase_node(node)
+            constants.append(value)
+    return constants

@@ -1,0 +1,206 @@
+"""Have Inductor schedule a graph and write its wrapper, and go through that wrapper without launching.
+
+The wrapper is the record of what Inductor fused, and of which buffers it reuses and when it frees them.
+It runs here on meta tensors, with each kernel replaced by an entry in a ledger.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, Protocol
+from unittest import mock
+
+import sympy
+import torch
+from torch import Tensor
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.compile_fx import compile_fx_inner
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch.fx import Graph, GraphModule, map_arg
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from inductor_ext.fx.nodes import fake
+from inductor_ext.inductor.ledger import Ledger
+from inductor_ext.kernel import Kernel
+from inductor_ext.plan.calls import Step
+from inductor_ext.region import op
+from inductor_ext.region.candidate import hint
+from schedules import reduction
+from schedules.cost import streaming_us
+from schedules.target import Target
+
+WITHOUT_A_DEVICE = {
+    **dict.fromkeys(("max_autotune", "max_autotune_gemm", "max_autotune_pointwise"), False),
+    **dict.fromkeys(("shape_padding", "benchmark_fusion", "benchmark_combo_kernel"), False),
+    **dict.fromkeys(("triton.autotune_at_compile_time", "triton.cudagraphs", "triton.multi_kernel"), False),
+    **dict.fromkeys(("fx_graph_cache", "fx_graph_remote_cache", "cpp_wrapper", "trace.enabled"), False),
+    **dict.fromkeys(("size_asserts", "alignment_asserts", "nan_asserts", "benchmark_harness"), False),
+}
+"""Inductor's settings under which it times nothing, and caches nothing."""
+_META = torch.device("meta")
+
+
+class Runnable(Protocol):
+    def run(self, arguments: list[Any], ledger: Ledger) -> Sequence[Any]:
+        """Takes the arguments out of their list, so that each is freed after its last use."""
+
+
+class Wrapper:
+    def __init__(
+        self, module: GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any], target: Target
+    ) -> None:
+        """`settings` are those that Inductor's inner compile takes. The graph is used up."""
+        self._target, self._namespace = target, dict[str, Any]()
+        self._steps: dict[str, Step] = {}
+        self._ledger = Ledger(target)
+        settings = {**settings, "cudagraphs": None}
+        with self._instead_of_compiling():
+            compile_fx_inner(module, inputs, **settings)
+
+    @contextlib.contextmanager
+    def _instead_of_compiling(self) -> Iterator[None]:
+        define = TritonScheduling.define_kernel
+
+        def defined(scheduling: Any, *args: Any, **kwargs: Any) -> str:
+            name = define(scheduling, *args, **kwargs)
+            self._steps.setdefault(name, _step_of(name, V.graph.scheduler.current_node, self._target))
+            return name
+
+        def triton_kernel(compiler: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+            return SimpleNamespace(run=functools.partial(self._launch_inductors, name))
+
+        with (
+            mock.patch.object(TritonScheduling, "define_kernel", defined),
+            mock.patch.object(GraphLowering, "compile_to_module", lambda graph: self._load(graph)),
+            mock.patch.multiple(
+                AsyncCompile,
+                triton=triton_kernel,
+                cpp_pybinding=lambda *args: lambda *tensors: None,
+                wait=lambda *args: None,
+            ),
+        ):
+            yield
+
+    def _load(self, graph: GraphLowering) -> SimpleNamespace:
+        names = self._namespace
+        names["__name__"] = "inductor_ext_wrapper"
+        exec(graph.codegen()[0].value, names)
+        names |= {name: layout_of(tensor, _META) for name, tensor in graph.constants.items()}
+        names |= {
+            name: functools.partial(self._launch_ours, kernel.spec)
+            for name, kernel in names.items()
+            if isinstance(kernel, Kernel)
+        }
+        names |= {
+            "empty_strided_cuda": lambda *layout: torch.empty_strided(
+                *layout[:2], dtype=layout[2], device=_META
+            ),
+            "reinterpret_tensor": _reinterpreted,
+            "device": lambda *args, **kwargs: _META,
+            "get_raw_stream": lambda index: 0,
+            **dict.fromkeys(("copy_if_misaligned", "copy_misaligned"), lambda tensor: tensor),
+        }
+        return SimpleNamespace(call=names["call"], __file__="")
+
+    def _launch_ours(self, spec: op.Spec, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> None:
+        self._ledger.ours.append((spec, sizes))
+
+    def _launch_inductors(self, name: str, *args: Any, **kwargs: Any) -> None:
+        """A kernel that the scheduler did not make is the user's own."""
+        unknown = Step(name, 0, streaming_us(0, self._target), is_priced=False)
+        self._ledger.steps.append(self._steps.get(name, unknown))
+
+    def run(self, arguments: list[Any], ledger: Ledger) -> Sequence[Any]:
+        self._ledger = ledger
+        with (
+            mock.patch.object(torch.cuda, "_DeviceGuard", contextlib.nullcontext),
+            mock.patch.object(torch.cuda, "set_device", lambda device: None),
+            _Noting(ledger),
+        ):
+            return self._namespace["call"](arguments)
+
+
+class Unscheduled:
+    """In place of a wrapper that cannot be written or followed: a launch for each of a graph's ops."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def run(self, arguments: list[Any], ledger: Ledger) -> Sequence[Any]:
+        values: dict[Any, Any] = {}
+        for node in self._graph.nodes:
+            args, kwargs = map_arg((node.args, node.kwargs), values.get)
+            values[node] = tree_map_only(Tensor, functools.partial(layout_of, device=_META), fake(node))
+            if node.target is op.LAUNCH:
+                ledger.ours.append((op.loads(args[0]), tuple(map(hint, args[2]))))
+            elif isinstance(node.target, torch._ops.OpOverload) and not node.target.is_view:
+                ledger.note_call(node.target, args, kwargs, values[node])
+        arguments.clear()
+        return tree_map_only(torch.SymInt, hint, list(args[0]))
+
+
+class _Noting(TorchDispatchMode):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._ledger.note_call(func, args, kwargs or {}, result)
+        return result
+
+
+def layout_of(tensor: Tensor, device: torch.device) -> Tensor:
+    """A new tensor of the same sizes, strides and offset."""
+    shape, strides = ([*map(hint, sizes)] for sizes in (tensor.shape, tensor.stride()))
+    span = hint(tensor.untyped_storage().nbytes()) // tensor.element_size()
+    memory = torch.empty(span, dtype=tensor.dtype, device=device)
+    return memory.as_strided(shape, strides, hint(tensor.storage_offset())).detach()
+
+
+def _reinterpreted(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
+    return tensor.new_empty(0).set_(
+        tensor.untyped_storage(), tensor.storage_offset() + offset, shape, strides
+    )
+
+
+def _step_of(name: str, node: Any, target: Target) -> Step:
+    """One of the scheduler's fused nodes. Its reductions are priced by the model that prices ours."""
+    moved_bytes = _moved_bytes(node)
+    us = streaming_us(moved_bytes, target)
+    if node.is_reduction() and not node.is_template():
+        rows, columns = (max(_number(extent), 1) for extent in node.group[1])
+        problem = reduction.Reduction(rows, columns, read_bytes=max(round(moved_bytes / (rows * columns)), 1))
+        us = max(us, reduction.predict_us(problem, None, target))
+    return Step(name, moved_bytes, us, is_priced=not node.is_template())
+
+
+def _moved_bytes(node: Any) -> int:
+    """Inductor's own figure counts the whole of a table that a fused node only picks rows from."""
+    graph, total = V.graph, 0
+    members = node.get_operation_names()
+    stays_in_registers = functools.partial(
+        graph.scheduler.can_buffer_be_removed_through_fusion, fused_node_names=members
+    )
+    stored = [access for access in node.read_writes.writes if not stays_in_registers(access.name)]
+    for accesses in (node.read_writes.reads, stored):
+        counts = collections.Counter[str]()
+        for access in (each for each in accesses if isinstance(each, MemoryDep)):
+            counts[access.name] += _number(
+                math.prod(access.size) if access.is_indirect() else access.get_numel()
+            )
+        for name, count in counts.items():
+            total += min(count, _number(graph.get_numel(name))) * graph.get_dtype(name).itemsize
+    return total
+
+
+def _number(size: Any) -> int:
+    """A symbolic size, in the call that was traced."""
+    return hint(V.graph.sizevars.shape_env.create_symintnode(sympy.sympify(size), hint=None))

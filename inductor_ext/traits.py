@@ -1,0 +1,62 @@
+"""The traits of a kernel: the words by which a calibration names a form of kernel, and bars it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from inductor_ext.region.region import Region
+from inductor_ext.region.values import Load, Reduce, Swap
+from inductor_ext.strategies import Schedule, Strategy
+from schedules.matmul import Matmul, MatmulSchedule
+from schedules.reduction import Reduction, ReductionSchedule
+
+DEPENDENT = "dependent launch"
+
+
+def traits_of(
+    region: Region, strategy: Strategy, problem: Any, schedule: Schedule, dependent: bool
+) -> frozenset[str]:
+    """Such as `tma`, `wgmma`, `bfloat16` and `several accumulators`."""
+    inputs = [value.input for value in region.values if isinstance(value, Load)]
+    found = {
+        DEPENDENT: dependent,
+        "split": region.is_split,
+        "second stage of a split K": region.in_tiles,
+        "input read at several places": len(inputs) > len(set(inputs)),
+        "scatter": any(store.subscripts for store in region.stores),
+        "column swap": any(isinstance(value, Swap) for value in region.values),
+        "padded copy": region.kind == "copy",
+    }
+    traits = {strategy.name, *(trait for trait, holds in found.items() if holds)}
+    traits.update(value.combiner for value in region.values if isinstance(value, Reduce))
+    if isinstance(schedule, MatmulSchedule):
+        traits.update(_of_a_matmul(region, problem, schedule))
+    elif isinstance(schedule, ReductionSchedule):
+        traits.update(_of_a_reduction(problem, schedule))
+    return frozenset(traits)
+
+
+def _of_a_matmul(region: Region, problem: Matmul, schedule: MatmulSchedule) -> Iterator[str]:
+    yield schedule.instruction
+    yield "tf32" if problem.tf32 and problem.dtype == "float32" else problem.dtype
+    found = {
+        "batched": problem.batch > 1 and not region.is_split,
+        "side by side": region.matmuls_side_by_side > 1,
+        "several accumulators": problem.accumulators > 1,
+        "computed operand": any(problem.prologue.operations),
+        "converted operand": problem.a_dtype != problem.b_dtype,
+        "statistic in a pass": bool(problem.prologue.passes),
+        "statistic in the loop": problem.prologue.running > 0,
+        "reducing epilogue": problem.reduced_n > 1,
+    }
+    yield from (trait for trait, holds in found.items() if holds)
+
+
+def _of_a_reduction(problem: Reduction, schedule: ReductionSchedule) -> Iterator[str]:
+    yield "across warps" if schedule.warps_per_row > 1 else "within a warp"
+    yield "streamed" if schedule.streamed else "on chip"
+    found = {
+        "peeled": schedule.peeled,
+        "across rows": problem.across_rows,
+        "column sums": problem.column_sums > 0,
+    }
+    yield from (trait for trait, holds in found.items() if holds)

@@ -1,0 +1,1 @@
+"""Read, check and migrate the files that describe targets."""

@@ -1,0 +1,96 @@
+"""The totals of a report, against what the stand-in device is asked to do."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.architectures import ARCHITECTURES
+from inductor_ext import explain
+from tests.support import stand_in
+from tests.support.harness import BF16, meta
+
+
+def call_of(architecture, trains):
+    model, inputs = ARCHITECTURES[architecture].build(BF16, layers=2)
+    model.requires_grad_(trains)
+
+    def call():
+        output = model(**inputs).last_hidden_state
+        return output.float().square().mean().backward() if trains else output
+
+    return call
+
+
+def recorded_on_the_stand_in(architecture, trains, backend):
+    with stand_in.recording() as recorded, stand_in.counting_only():
+        torch.compile(call_of(architecture, trains), backend=backend)()
+    return len(recorded.launches), recorded.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("architecture", "trains"), [("LLaMA", False), ("GPT-2", False), ("BERT", False), ("LLaMA", True)]
+)
+def test_launches_and_peak_memory_are_the_stand_ins(architecture, trains):
+    report = explain(call_of(architecture, trains), ())
+    assert not report.notes
+    for totals, backend in ((report.totals, "inductor_ext"), (report.inductors_totals, "inductor")):
+        launches, peak_bytes = stand_in.call(recorded_on_the_stand_in, architecture, trains, backend)
+        assert totals.launches == pytest.approx(launches, abs=2)
+        assert totals.peak_bytes == pytest.approx(peak_bytes, rel=0.05)
+        assert not totals.unpriced
+    for field in ("launches", "moved_bytes", "peak_bytes", "predicted_us"):
+        assert getattr(report.totals, field) <= getattr(report.inductors_totals, field)
+
+
+@pytest.mark.core
+def test_the_bytes_of_a_layer_are_counted_by_hand():
+    x, w, y = 2 * 512 * 128, 2 * 128 * 1024, 2 * 512 * 1024
+    report = explain(lambda x, w: (x @ w).relu(), (meta(512, 128), meta(128, 1024)))
+    ours, inductors = report.totals, report.inductors_totals
+    assert (ours.launches, ours.moved_bytes, ours.peak_bytes) == (1, x + w + y, y)
+    assert (inductors.launches, inductors.moved_bytes, inductors.peak_bytes) == (2, x + w + 3 * y, y)
+    assert ours.predicted_us == report.kernels[0].predicted_us
+    line = f"predicted {inductors.predicted_us / ours.predicted_us:.2f}× faster than Inductor: 1 launch for 2"
+    assert str(report).splitlines()[0] == f"h100: {line}"
+    assert next(iter(json.loads(report.to_json()).values())) == line
+    assert f"<h1>h100: {line}</h1>" in report.to_html()
+
+
+@pytest.mark.core
+def test_gradients_count_towards_the_peak_and_cost_no_copy():
+    linear = torch.nn.Linear(1024, 1024, bias=False, device="meta", dtype=BF16)
+
+    def step(x):
+        y = linear(x)
+        y.backward(y.detach())
+
+    totals = explain(step, (meta(8, 1024, dtype=BF16),)).inductors_totals
+    assert (totals.launches, totals.peak_bytes) == (2, 2 * (1024 + 8) * 1024)
+
+
+def test_an_op_that_cannot_be_priced_is_named():
+    report = explain(F.conv1d, (meta(2, 8, 64), meta(8, 8, 3)))
+    assert report.totals.unpriced == ("aten.convolution.default",)
+    assert all("aten.convolution" in text for text in (str(report), report.to_html(), report.to_json()))
+
+
+def test_attention_is_priced_by_its_arithmetic():
+    def us(**settings):
+        args = [meta(4, 32, 4096, 128) for _ in range(3)]
+        return explain(F.scaled_dot_product_attention, args, settings).totals.predicted_us
+
+    assert 4 * 4 * 32 * 4096**2 * 128 / 989e6 < us() < 2 * us(is_causal=True) < 1.3 * us()
+
+
+def test_a_graph_that_inductor_cannot_schedule_here_is_still_reported():
+    def failing(graph):
+        raise RuntimeError("no device")
+
+    with mock.patch("torch._inductor.graph.GraphLowering.codegen", failing):
+        report = explain(lambda x, w: (x @ w).relu().sort(), (meta(512, 128), meta(128, 1024)))
+    assert len(report.kernels) == 1
+    assert (report.totals.launches, report.inductors_totals.launches) == (2, 3)
+    assert "no device" in report.notes[0]
