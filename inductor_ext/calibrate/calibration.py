@@ -31,7 +31,7 @@ _FEWEST_CASES = len(SHORT) // 2
 class Plan:
     workers: int
     seconds: float
-    """Timing stops this long after the start. Every form is checked, however long that takes."""
+    """Timing stops this long after the start, but gets at least half of it. Every form is checked first."""
     forms: Sequence[str] = tuple(form.name for form in FORMS)
     cases: Sequence[str] = tuple(case.name for case in CASES)
 
@@ -61,7 +61,7 @@ def calibrate(target: Target, bench: Bench, plan: Plan, on_done: Callable[[str],
                 found.forms[job.name] = _verdict(result, traits[job.name])
                 on_done(job.name)
             profile.write(found, draft)
-            pool.deadline = deadline
+            pool.deadline = max(deadline, time.monotonic() + plan.seconds / 2)
             for job, result in pool.run(_jobs(_time_case, plan.cases, bench)):
                 timings += result.findings
                 timed_cases += result.outcome == Outcome.PASSED
@@ -98,6 +98,8 @@ def _verdict(result: Result, traits: tuple[str, ...]) -> Verdict:
     if result.outcome == Outcome.PASSED:
         return Verdict("passed", traits)
     if result.outcome in FAILURES and result.kernels:
+        is_another_form = result.traits and not set(result.traits) >= set(traits)
+        traits = result.traits if is_another_form else traits
         return Verdict("failed", traits, f"{' or '.join(result.kernels)}: {_last_line(result.detail)}")
     return Verdict("not checked", traits, _last_line(result.detail))
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext import pipeline
 from inductor_ext.calibrate.forms import Form
 from inductor_ext.measure import accuracy, watch
 from inductor_ext.measure.bench import Bench
@@ -23,7 +22,7 @@ _POISON = 0xFF
 
 @torch.no_grad()
 def check(form: Form, bench: Bench, link: Link) -> Result:
-    """It is skipped if the program does not bring the form out on this GPU, since it then proves nothing."""
+    """It is skipped if the program brings out another form on this GPU, unless that one is wrong."""
     with bench.where:
         args = form.inputs()
     with precision_of(form):
@@ -34,11 +33,12 @@ def check(form: Form, bench: Bench, link: Link) -> Result:
         with watch.one_by_one(link) as specs:
             got = tree_leaves(compiled(*copy.deepcopy(args)))
         names = dict.fromkeys(spec.name for spec in specs)
-        kernels = (pipeline.build(spec, pipeline.traced_variant(spec), spec.hints) for spec in specs)
-        if not any(kernel.traits >= set(form.traits) for kernel in kernels):
-            return Result(Outcome.SKIPPED, f"no kernel has this form here; what ran is {list(names)}")
-        link.suspect(names)
+        traits = [watch.traits_of_traced(spec) for spec in specs]
+        has_the_form = any(each >= set(form.traits) for each in traits)
+        link.suspect(names, () if has_the_form else max(traits, key=len, default=()))
         flaw = _inaccuracy(got, eager, exact)
+        if not (has_the_form or (flaw and specs)):
+            return Result(Outcome.SKIPPED, f"no kernel has this form here; what ran is {list(names)}")
         with link.within(_MOST_REPEATING_SECONDS):
             flaw = flaw or _change(lambda: tree_leaves(compiled(*copy.deepcopy(args))), got, bench.repeats)
     return Result(Outcome.FAILED, flaw) if flaw else Result(Outcome.PASSED)

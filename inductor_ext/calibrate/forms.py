@@ -53,6 +53,11 @@ def _linear(m: int, n: int, k: int, dtype: torch.dtype = _F16) -> Inputs:
     return _random((m, k), (n, k), (n,), dtype=dtype)
 
 
+def _exact_in_tf32() -> tuple[Tensor, ...]:
+    """Triton truncates an operand where the library may round it. These lose nothing either way."""
+    return tuple(each.float() for each in _linear(1024, 1024, 512)())
+
+
 def _rows(rows: int, length: int) -> Inputs:
     return _random((rows, length), dtype=_BF16)
 
@@ -125,7 +130,7 @@ FORMS = (
     Form("wgmma", bias_gelu, _linear(2000, 2040, 1002), ("pointers", "wgmma")),
     Form("mma-sync", bias_relu, _linear(16, 64, 128), ("mma.sync",)),
     Form("float32", bias_relu, _linear(500, 512, 256, _F32), ("float32",)),
-    Form("tf32", bias_relu, _linear(1024, 1024, 512, _F32), ("tf32",), tf32=True),
+    Form("tf32", bias_relu, _exact_in_tf32, ("tf32",), tf32=True),
     Form("int8", lambda a, b: torch._int_mm(a, b.t()) + 1, _random((1024, 512), (768, 512), dtype=_INT8),
          ("int8",)),
     # By how their operands arrive.

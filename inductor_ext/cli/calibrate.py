@@ -3,6 +3,7 @@
 import collections
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -46,7 +47,10 @@ def run(target: Target, bench: Bench, plan: Plan) -> int:
     outcomes = {verdict.outcome for verdict in findings.profile.forms.values()}
     if outcomes <= {"not checked"}:
         raise BadInput("no form could be checked, so no profile was written")
-    profile.write(findings.profile, path)
+    found, earlier = findings.profile, profile.read(path)
+    if not found.constants and earlier and earlier.machine == found.machine:
+        found = replace(found, constants=earlier.constants)
+    profile.write(found, path)
     print(f"The profile is {path}. The backend will find it by itself.")
     return 1 if "failed" in outcomes or not findings.profile.constants else 0
 
@@ -76,7 +80,7 @@ def _print(findings: Findings, target: Target) -> None:
     if found.constants:
         print(f"Fitted {len(found.constants)} constants to {len(findings.timings)} timings")
     else:
-        print("Too few cases were timed to fit to, so the default constants stay; --minutes gives more time")
+        print("Too few cases were timed, so the constants stay as they were; --minutes gives more time")
     for name in filter(found.constants.__contains__, _SHOWN_CONSTANTS):
         print(f"  {name:<22}{found.constants[name]:<8.3g}(default {getattr(target.rates, name):.3g})")
     print(f"Gluon kernels that passed and won: {', '.join(found.trusted) or 'none'}")

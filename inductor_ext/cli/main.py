@@ -30,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     fakes_log.disabled = not arguments.traceback
     try:
         return _COMMANDS[arguments.command](arguments)
+    except KeyboardInterrupt:
+        print("inductor-ext: interrupted", file=sys.stderr)
+        return 130
     except Exception as error:
         if arguments.traceback:
             raise

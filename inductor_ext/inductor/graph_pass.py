@@ -132,8 +132,8 @@ class RegionPass(CustomGraphPass):
 
     def uuid(self) -> str | None:
         """Inductor's caches key on this. None turns them off, as a user's pass without a uuid would."""
-        if self._options.batch_invariant:
-            return None  # A graph from the cache would come without the warning about what is not covered.
+        if self._options.batch_invariant or self._options.skip:
+            return None  # A graph from the cache would come without the warnings that these options give.
         theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
         machines = [(target.chip, target.calibration) for target in self._targets()]
         return (

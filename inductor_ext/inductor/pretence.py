@@ -6,8 +6,9 @@ graph is then relabelled, and Inductor is told of the target's limits.
 
 import contextlib
 import functools
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -15,6 +16,7 @@ from unittest import mock
 import torch
 import torch.utils._triton
 import triton
+from torch import Tensor
 from torch._dynamo.device_interface import CudaInterface
 from torch._guards import detect_fake_mode
 from torch._inductor.runtime.hints import DeviceProperties
@@ -54,7 +56,33 @@ def meta_as_cpu() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def cuda_autocast_on_cpu() -> Iterator[None]:
+def fused_attention_with_dropout() -> Iterator[None]:
+    """A GPU's fused attention takes dropout. For the CPU's, torch would write the attention out."""
+    aten, composite = torch.ops.aten, torch._C.DispatchKey.CompositeImplicitAutograd
+    op = aten.scaled_dot_product_attention.default
+
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **more: Any,
+    ) -> Tensor:
+        if not (dropout_p and query.is_cpu and query.ndim == 4 and query.shape[-1] == value.shape[-1]):
+            return op._op_dk(composite, query, key, value, attn_mask, dropout_p, is_causal, **more)
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
+        fused = aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=more.get("scale"))[0]
+
+    with mock.patch.dict(op.py_kernels, {composite: attention}), mock.patch.object(op, "_dispatch_cache", {}):
+        yield
+
+
+@contextlib.contextmanager
+def cuda_autocast_on_cpu(on_use: Callable[[], None]) -> Iterator[None]:
     """`autocast("cuda")`, whether it is in force already or is yet to be made, applies to CPU tensors."""
     initialise, cuda_dtype = torch.autocast.__init__, torch.get_autocast_dtype("cuda")
 
@@ -62,10 +90,16 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
     def initialised(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda":
             device_type, dtype = "cpu", dtype or cuda_dtype
-        initialise(self, device_type, dtype, *args, **kwargs)
+            initialise(self, device_type, dtype, *args, **kwargs)
+            if self._enabled:
+                on_use()
+        else:
+            initialise(self, device_type, dtype, *args, **kwargs)
 
-    in_force = torch.autocast("cpu", cuda_dtype) if torch.is_autocast_enabled("cuda") else None
-    with in_force or contextlib.nullcontext(), mock.patch.object(torch.autocast, "__init__", initialised):
+    with (
+        mock.patch.object(torch.autocast, "__init__", initialised),
+        torch.autocast("cuda") if torch.is_autocast_enabled("cuda") else contextlib.nullcontext(),
+    ):
         yield
 
 
@@ -130,7 +164,7 @@ def _forget_the_device() -> None:
                 value.cache_clear()
 
 
-def moved_to_cuda(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], list[torch.Tensor]]:
+def moved_to_cuda(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
     """Relabel a graph in place. Returns its inputs, and its constants, which have become the last of them."""
     constants = _lift_constants(module)
     if constants:
@@ -158,12 +192,12 @@ def moved_to_cuda(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any]
     return [move(each) for each in inputs], constants
 
 
-def _lift_constants(module: GraphModule) -> list[torch.Tensor]:
+def _lift_constants(module: GraphModule) -> list[Tensor]:
     """A real tensor cannot be relabelled."""
-    graph, constants = module.graph, list[torch.Tensor]()
+    graph, constants = module.graph, list[Tensor]()
     for node in graph.find_nodes(op="get_attr"):
         value = operator.attrgetter(node.target)(module)
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
                 lifted = graph.placeholder(f"constant_{len(constants)}")
             node.replace_all_uses_with(lifted, propagate_meta=True)

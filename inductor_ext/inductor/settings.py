@@ -23,6 +23,8 @@ def split_settings(mode: str | None, options: Mapping[str, Any] | None) -> tuple
     own = [field.name for field in dataclasses.fields(Options)]
     given = {str(key).replace("-", "_"): value for key, value in (options or {}).items()}
     mode = given.pop("mode", mode)  # torch forbids `mode` beside `options`, so it may be one of them.
+    if mode and mode not in (modes := list_mode_options()):
+        raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(modes)}")
     inductors = {**(list_mode_options(mode) if mode else {}), **given}
     ours = {key: inductors.pop(key) for key in own if key in inductors}
     known = config._config  # type: ignore[attr-defined]

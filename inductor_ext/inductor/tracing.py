@@ -83,7 +83,8 @@ def trace(
     try:
         with (
             pretence.meta_as_cpu(),
-            contextlib.nullcontext() if on_a_gpu else pretence.cuda_autocast_on_cpu(),
+            pretence.fused_attention_with_dropout(),
+            contextlib.nullcontext() if on_a_gpu else pretence.cuda_autocast_on_cpu(tracer.note_autocast),
             tracer.mode,
             # Dynamo remembers the sizes that it sees, and would make the user's later compile dynamic.
             mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
@@ -93,12 +94,16 @@ def trace(
             args, kwargs = tree_map_only(Tensor, tracer.mode.from_tensor, (args, kwargs))
             torch.compile(fn, backend=tracer.backend, dynamic=dynamic)(*args, **kwargs)
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
-        line = users_line(traceback.extract_tb(error.__traceback__))
+        frames = traceback.extract_tb(error.__traceback__)
+        # Some releases of Dynamo give the code of a branch the line of its function's `def`.
+        is_vague = users_line(frames).partition(": ")[2].startswith("def ")
+        line = tracer.last_break if is_vague and tracer.last_break else users_line(frames)
         raise ValueError(
             f"explain runs nothing, so it cannot follow code that reads a tensor's values, at {line}"
         ) from error
     finally:
         tracer.forget()
+    tracer.note_other_breaks()
     warn_of_unmatched(tracer.options, tracer.skipped)
     return tracer.result
 
@@ -131,9 +136,10 @@ class _Tracer:
         self.options, patches = split_settings(None, options)
         self.result, self.mode = Trace(Ledger(target), Ledger(target)), _Watched(self._note_eager)
         self.skipped: set[str] = set()
+        self.last_break = ""
         self._target, self._patches = target, patches | WITHOUT_A_DEVICE
         self._frames: list[CodeType] = []
-        self._earlier_breaks = counters["graph_break"].copy()
+        self._earlier_breaks = _breaks_so_far()
         self._leaves: dict[int, Tensor] = {}
         if any(patches.get(key) for key in ("max_autotune", "max_autotune_gemm")):
             self._note("max-autotune times kernels on a GPU, so both sides are shown as they are without it")
@@ -142,11 +148,24 @@ class _Tracer:
         if text not in self.result.notes:
             self.result.notes.append(text)
 
+    def note_autocast(self) -> None:
+        self._note(
+            "autocast follows the CPU's list of ops, so a softmax, a norm or a sum that a GPU would widen to "
+            "float32 may be shown in 16 bits"
+        )
+
+    def note_other_breaks(self) -> None:
+        """A break inside a loop ends no graph, since Dynamo gives the whole function up."""
+        causes = [each for each in _breaks_so_far() - self._earlier_breaks if "backward" not in each]
+        if causes and not any("graph break" in note or "graph_breaks" in note for note in self.result.notes):
+            self._note(f"graph break ({_first_line(causes[0])}); TORCH_LOGS=graph_breaks says where")
+
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         self._frames.append(TracingContext.get().traced_code[0])
         ending: Any = module.compile_subgraph_reason
         if ending.graph_break and "backward" not in ending.reason:
-            self._note(f"graph break at {users_line(ending.user_stack)} ({_first_line(ending.reason)})")
+            self.last_break = users_line(ending.user_stack)
+            self._note(f"graph break at {self.last_break} ({_first_line(ending.reason)})")
         return compile_fx(module, inputs, inner_compile=self._compile, config_patches=self._patches)
 
     def _compile(self, module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
@@ -229,7 +248,7 @@ class _Tracer:
         if step and func.overloadpacket.__name__ in MATMUL_OPS:
             left = Declined(str(func), "it runs outside any graph", users_line(traceback.extract_stack()))
             backward = torch._C._current_graph_task_id() >= 0
-            breaks = [*(counters["graph_break"] - self._earlier_breaks), "a function is not compiled"]
+            breaks = [*(_breaks_so_far() - self._earlier_breaks), "a function is not compiled"]
             self._note(
                 f"torch.compile leaves part of this call to eager, where neither compiler sees it "
                 f"({_first_line(breaks[0])}); TORCH_LOGS=graph_breaks says more"
@@ -259,6 +278,10 @@ def _launches_in(graph: Graph, backward: bool) -> Iterator[Planned]:
             yield Planned(
                 op.loads(node.args[0]), *where, node.meta[INDUCTORS_US], node.meta.get(NOT_FUSED, ())
             )
+
+
+def _breaks_so_far() -> collections.Counter[str]:
+    return counters["graph_break"] + counters["unimplemented"]
 
 
 def _stand_in(value: Any, ledger: Ledger) -> Any:

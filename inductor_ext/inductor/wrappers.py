@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol
 from unittest import mock
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.graph import GraphLowering
@@ -46,6 +47,9 @@ WITHOUT_A_DEVICE = {
 """Inductor's settings under which it times nothing, and caches nothing."""
 _META = torch.device("meta")
 
+Number = Callable[[Any], int]
+"""Gives the value of a symbolic size."""
+
 
 class Runnable(Protocol):
     def run(self, arguments: list[Any], ledger: Ledger) -> Sequence[Any]:
@@ -58,11 +62,14 @@ class Wrapper:
     ) -> None:
         """`settings` are those that Inductor's inner compile takes. The graph is used up."""
         self._target, self._namespace = target, dict[str, Any]()
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, Callable[[Number], Step]] = {}
+        self._size_inputs = {i: x.node.expr for i, x in enumerate(inputs) if isinstance(x, torch.SymInt)}
+        self._sizes: dict[sympy.Expr, int] = {}
         self._ledger = Ledger(target)
         settings = {**settings, "cudagraphs": None}
         with self._instead_of_compiling():
-            compile_fx_inner(module, inputs, **settings)
+            compiled = compile_fx_inner(module, inputs, **settings)
+        self._namespace.setdefault("call", compiled)  # A graph with no ops gets no wrapper.
 
     @contextlib.contextmanager
     def _instead_of_compiling(self) -> Iterator[None]:
@@ -70,6 +77,7 @@ class Wrapper:
 
         def defined(scheduling: Any, *args: Any, **kwargs: Any) -> str:
             name = define(scheduling, *args, **kwargs)
+            self._shape_env = V.graph.sizevars.shape_env
             self._steps.setdefault(name, _step_of(name, V.graph.scheduler.current_node, self._target))
             return name
 
@@ -78,6 +86,10 @@ class Wrapper:
 
         with (
             mock.patch.object(TritonScheduling, "define_kernel", defined),
+            # From torch 2.16 a wrapper would define its kernels as code, and not through `AsyncCompile`.
+            mock.patch.object(
+                PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False, create=True
+            ),
             mock.patch.object(GraphLowering, "compile_to_module", lambda graph: self._load(graph)),
             mock.patch.multiple(
                 AsyncCompile,
@@ -115,10 +127,15 @@ class Wrapper:
     def _launch_inductors(self, name: str, *args: Any, **kwargs: Any) -> None:
         """A kernel that the scheduler did not make is the user's own."""
         unknown = Step(name, 0, streaming_us(0, self._target), is_priced=False)
-        self._ledger.steps.append(self._steps.get(name, unknown))
+        self._ledger.steps.append(self._steps[name](self._number) if name in self._steps else unknown)
+
+    def _number(self, size: Any) -> int:
+        """A symbolic size in this call, or else in the call that was traced."""
+        return hint(self._shape_env.create_symintnode(sympy.sympify(size).subs(self._sizes), hint=None))
 
     def run(self, arguments: list[Any], ledger: Ledger) -> Sequence[Any]:
         self._ledger = ledger
+        self._sizes = {size: arguments[i] for i, size in self._size_inputs.items() if size.is_Symbol}
         with (
             mock.patch.object(torch.cuda, "_DeviceGuard", contextlib.nullcontext),
             mock.patch.object(torch.cuda, "set_device", lambda device: None),
@@ -171,36 +188,39 @@ def _reinterpreted(tensor: Tensor, shape: Sequence[int], strides: Sequence[int],
     )
 
 
-def _step_of(name: str, node: Any, target: Target) -> Step:
+def _step_of(name: str, node: Any, target: Target) -> Callable[[Number], Step]:
     """One of the scheduler's fused nodes. Its reductions are priced by the model that prices ours."""
-    moved_bytes = _moved_bytes(node)
-    us = streaming_us(moved_bytes, target)
-    if node.is_reduction() and not node.is_template():
-        rows, columns = (max(_number(extent), 1) for extent in node.group[1])
-        problem = reduction.Reduction(rows, columns, read_bytes=max(round(moved_bytes / (rows * columns)), 1))
-        us = max(us, reduction.predict_us(problem, None, target))
-    return Step(name, moved_bytes, us, is_priced=not node.is_template())
+    buffers, is_template = list(_touched(node)), node.is_template()
+    reduced_shape = node.group[1] if node.is_reduction() and not is_template else None
+
+    def at(number: Number) -> Step:
+        moved_bytes = sum(min(number(count), number(whole)) * size for count, whole, size in buffers)
+        us = streaming_us(moved_bytes, target)
+        if reduced_shape:
+            rows, columns = (max(number(extent), 1) for extent in reduced_shape)
+            read_bytes = max(round(moved_bytes / (rows * columns)), 1)
+            us = max(
+                us,
+                reduction.predict_us(reduction.Reduction(rows, columns, read_bytes=read_bytes), None, target),
+            )
+        return Step(name, moved_bytes, us, is_priced=not is_template)
+
+    return at
 
 
-def _moved_bytes(node: Any) -> int:
-    """Inductor's own figure counts the whole of a table that a fused node only picks rows from."""
-    graph, total = V.graph, 0
-    members = node.get_operation_names()
+def _touched(node: Any) -> Iterator[tuple[sympy.Expr, sympy.Expr, int]]:
+    """For each buffer that is read or written: the accesses, its elements, and the bytes of one.
+
+    Inductor's own figure counts the whole of a table that a fused node only picks rows from.
+    """
+    graph = V.graph
     stays_in_registers = functools.partial(
-        graph.scheduler.can_buffer_be_removed_through_fusion, fused_node_names=members
+        graph.scheduler.can_buffer_be_removed_through_fusion, fused_node_names=node.get_operation_names()
     )
     stored = [access for access in node.read_writes.writes if not stays_in_registers(access.name)]
     for accesses in (node.read_writes.reads, stored):
-        counts = collections.Counter[str]()
+        counts = collections.defaultdict[str, sympy.Expr](int)
         for access in (each for each in accesses if isinstance(each, MemoryDep)):
-            counts[access.name] += _number(
-                math.prod(access.size) if access.is_indirect() else access.get_numel()
-            )
+            counts[access.name] += math.prod(access.size) if access.is_indirect() else access.get_numel()
         for name, count in counts.items():
-            total += min(count, _number(graph.get_numel(name))) * graph.get_dtype(name).itemsize
-    return total
-
-
-def _number(size: Any) -> int:
-    """A symbolic size, in the call that was traced."""
-    return hint(V.graph.sizevars.shape_env.create_symintnode(sympy.sympify(size), hint=None))
+            yield count, graph.get_numel(name), graph.get_dtype(name).itemsize

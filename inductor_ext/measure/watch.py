@@ -7,6 +7,7 @@ from unittest import mock
 
 from torch import Tensor
 
+from inductor_ext import pipeline
 from inductor_ext.kernel import Kernel
 from inductor_ext.measure import device
 from inductor_ext.measure.worker import Link
@@ -37,6 +38,10 @@ def run_alone(name: str, launch: Callable[[], Any], link: Link, traits: Iterable
     link.suspect([])
 
 
+def traits_of_traced(spec: Spec) -> frozenset[str]:
+    return pipeline.build(spec, pipeline.traced_variant(spec), spec.hints).traits
+
+
 @contextlib.contextmanager
 def one_by_one(link: Link) -> Iterator[list[Spec]]:
     """Run each of our kernels alone, and collect their specs."""
@@ -44,7 +49,7 @@ def one_by_one(link: Link) -> Iterator[list[Spec]]:
 
     def hook(spec: Spec, tensors: Sequence[Tensor], launch: Callable[[], None]) -> None:
         specs.append(spec)
-        run_alone(spec.name, launch, link)
+        run_alone(spec.name, launch, link, traits_of_traced(spec))
 
     with intercepted(hook):
         yield specs

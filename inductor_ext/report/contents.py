@@ -26,7 +26,8 @@ class Contents:
     @property
     def calibrated(self) -> bool:
         """Whether the times rest on a profile that `inductor-ext calibrate` made."""
-        return machine_of(self).calibration is not None
+        calibration = machine_of(self).calibration
+        return bool(calibration and calibration.constants)
 
 
 def machine_of(report: Contents) -> Target:

@@ -1,5 +1,6 @@
 """Ask a GPU for its limits, and find the target to plan for."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -67,7 +68,10 @@ def named_target(name: str) -> Target:
         return target
     if torch.cuda.is_available() and target.is_named_in(chip_of(torch.device("cuda")).name):
         return target.calibrated(gpu_target(torch.device("cuda")).calibration)
-    if path.is_dir() or not (found := profile.read(path)):
+    if path.is_dir():
+        named = (x for x in sorted(path.glob("*.json")) if target.is_named_in(x.stem.replace("-", " ")))
+        path = next(named, None) if profile.VARIABLE in os.environ else None
+    if not (path and (found := profile.read(path))):
         return target
     gpu = found.machine.gpu if target.is_named_in(found.machine.gpu) else name
     wanted = replace(profile.machine_with(gpu), driver=found.machine.driver)

@@ -127,6 +127,7 @@ def _parsed(path: Path, content: bytes) -> Profile | None:
             raise ValueError("it names no format")
         profile = pydantic.TypeAdapter(Profile).validate_python(fields)
         problems = problems_in_rates(profile.constants)
+        problems += [f"forms.{name} has no traits" for name, x in profile.forms.items() if not x.traits]
     except pydantic.ValidationError as error:
         problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
     except ValueError as error:

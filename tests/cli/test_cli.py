@@ -124,6 +124,7 @@ def test_a_missing_transformers_is_named(monkeypatch, capsys):
     [
         (["no_such_module:build"], "No module named 'no_such_module'"),
         ([f"{EXAMPLES}:absent"], "has no attribute 'absent'"),
+        ([f"{EXAMPLES}:small", "-o", "mode=bad"], "the modes are default"),
         ([f"{EXAMPLES}:torch"], "is a module, not a function"),
         ([f"{EXAMPLES}:without_inputs"], "must return (model, inputs)"),
         ([f"{EXAMPLES}:failing"], 'raise RuntimeError("no checkpoint")'),

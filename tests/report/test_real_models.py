@@ -67,8 +67,10 @@ def test_cuda_autocast_applies(device, given, expected):
         with torch.no_grad(), torch.autocast("cuda", **given):
             return linear(x).relu()
 
-    [kernel] = explain(fn, (torch.empty(32, 64, device=device),), options=ALL).kernels
+    report = explain(fn, (torch.empty(32, 64, device=device),), options=ALL)
+    [kernel] = report.kernels
     assert expected in kernel._traits
+    assert "the CPU's list of ops" in report.notes[0]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch turns it off only without a GPU")

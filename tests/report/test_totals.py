@@ -50,6 +50,7 @@ def test_the_bytes_of_a_layer_are_counted_by_hand():
     x, w, y = 2 * 512 * 128, 2 * 128 * 1024, 2 * 512 * 1024
     report = explain(lambda x, w: (x @ w).relu(), (meta(512, 128), meta(128, 1024)))
     ours, inductors = report.totals, report.inductors_totals
+    assert not report.notes
     assert (ours.launches, ours.moved_bytes, ours.peak_bytes) == (1, x + w + y, y)
     assert (inductors.launches, inductors.moved_bytes, inductors.peak_bytes) == (2, x + w + 3 * y, y)
     assert ours.predicted_us == report.kernels[0].predicted_us
@@ -94,3 +95,35 @@ def test_a_graph_that_inductor_cannot_schedule_here_is_still_reported():
     assert len(report.kernels) == 1
     assert (report.totals.launches, report.inductors_totals.launches) == (2, 3)
     assert "no device" in report.notes[0]
+
+
+def test_a_dynamic_graph_is_priced_at_each_calls_sizes():
+    def fn(xs):
+        for x in xs:
+            torch._dynamo.graph_break()
+            sine(x)
+
+    def sine(x):
+        return x.sin()
+
+    rows = (16, 32, 4096)
+    report = explain(fn, ([meta(count, 1024) for count in rows],), dynamic=True)
+    assert report.inductors_totals.moved_bytes == 2 * 2 * 1024 * sum(rows)
+    assert "graph break" in report.notes[0]
+
+
+@pytest.mark.core
+def test_a_graph_with_no_ops_costs_nothing():
+    assert explain(lambda x: x.contiguous(), (meta(8, 8),)).totals.launches == 0
+
+
+@pytest.mark.core
+def test_attention_with_dropout_is_fused_as_on_a_gpu():
+    def totals(dropout_p):
+        def step(*args):
+            y = F.scaled_dot_product_attention(*args, dropout_p=dropout_p, is_causal=True)
+            y.backward(y.detach())
+
+        return explain(step, [meta(1, 8, 2048, 64).requires_grad_() for _ in range(3)]).totals
+
+    assert totals(0.1) == totals(0)
