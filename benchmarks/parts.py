@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.cases import chains, matmuls, reductions
+from benchmarks.cases import attention, chains, matmuls, reductions
 from benchmarks.cases.models import decoding, prefill, training
 from inductor_ext.calibrate import cases as calibration
 from inductor_ext.cli.llama import SIZES, Config
@@ -97,6 +97,7 @@ PARTS = {
     "long-rows": Part(
         reductions.LONG_ROWS, (reduction(programs.row_sum, 2, 512, "long-rows"),), ("softmax-4x4194304",)
     ),
+    "attention": Part(attention.CASES, (attention.attention(attention.on_a_cache, 1, 16, 16, 4),)),
     "launches": Part(chains.CHAINS, (chains.chain(chains.matmuls, 1),), ("softmaxes-32",)),
     "llama-1b": Part((prefill("1b", 512), prefill("1b", 2048)), (prefill("tiny", 5, _TINY),), models=True),
     "llama-long": Part((prefill("135m", 2048),), (prefill("tiny", 6, _TINY),), models=True),
@@ -119,7 +120,10 @@ PARTS = {
 
 NAMES = (FORMS, NUMERICS, SANITISER, *PARTS, MAX_AUTOTUNE)
 
-_LIKE_ANOTHER = ("skinny", "tma", "norms", "llama-1b", "llama-long", "llama-8b", "sums", "norm-backward")
+_LIKE_ANOTHER = (
+    *("skinny", "tma", "norms", "attention", "sums", "norm-backward"),
+    *("llama-1b", "llama-long", "llama-8b"),
+)
 REHEARSED = tuple(name for name in NAMES if name not in _LIKE_ANOTHER)
 """Each tiny case costs seconds, so the others are rehearsed only when they are named."""
 

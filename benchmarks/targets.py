@@ -61,7 +61,7 @@ class Target:
 _over_max_autotune = functools.partial(speedup, over="max-autotune")
 
 _MODEL_GOALS = {
-    "toy-prefill-short": 2.0,
+    "toy-prefill-short": 2.6,
     "135m-prefill-short": 1.8,
     "135m-prefill-long": 1.4,
     "1b-prefill-short": 1.2,
@@ -107,6 +107,9 @@ TARGETS = (
         bandwidth_share,
         0.85,
         in_every_case=True,
+    ),
+    Target(
+        "decoding's attention, share of copy bandwidth", _tagged("decoding-attention"), bandwidth_share, 0.8
     ),
     Target("default options, over Inductor", _has_default_options, speedup, 0.97, in_every_case=True),
     Target(

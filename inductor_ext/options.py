@@ -7,7 +7,7 @@ from typing import Literal
 
 from schedules.target import target_named
 
-_KERNEL_NAME = re.compile(r"(matmul|reduction|copy)\w*_[0-9a-f]{8}")
+_KERNEL_NAME = re.compile(r"(matmul|attention|reduction|copy)\w*_[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)

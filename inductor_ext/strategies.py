@@ -13,9 +13,14 @@ from inductor_ext.ir.warps import build_across_warps
 from inductor_ext.region.region import Kind, Region
 from inductor_ext.transforms.descriptors import within_tma_limits
 from inductor_ext.transforms.nest import nest_of
-from inductor_ext.transforms.problems import describe_matmul, describe_reduction, describe_tiles
+from inductor_ext.transforms.problems import (
+    describe_attention,
+    describe_matmul,
+    describe_reduction,
+    describe_tiles,
+)
 from inductor_ext.transforms.rows import rows_of
-from schedules import copy, cost, fitting, invariant, persistent, reduction
+from schedules import attention_tiles, copy, cost, fitting, invariant, persistent, reduction
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule
 from schedules.planning import best_main_loop
@@ -23,7 +28,7 @@ from schedules.reduction import ReductionSchedule
 from schedules.speed_limit import MainLoop
 from schedules.target import Target
 
-Schedule = MatmulSchedule | ReductionSchedule | CopySchedule
+Schedule = MatmulSchedule | attention_tiles.AttentionSchedule | ReductionSchedule | CopySchedule
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,16 @@ POINTERS = Strategy(
     fitting.safer,
 )
 TMA, RING = _persistent("tma", tma.build_tma), _persistent("ring", ring.build_ring)
+KEYS = Strategy(
+    "keys",
+    "attention",
+    describe_attention,
+    attention_tiles.candidates,
+    attention_tiles.estimate,
+    walker.build_attention,
+    attention_tiles.shrink,
+    attention_tiles.safer,
+)
 ROWS = Strategy(
     "rows",
     "reduction",
@@ -133,6 +148,13 @@ STRATEGIES = [
     TMA,
     POINTERS,
     replace(POINTERS, invariant=True, candidates=invariant.matmul_candidates),
+    KEYS,
+    replace(
+        KEYS,
+        invariant=True,
+        candidates=attention_tiles.invariant_candidates,
+        shrink=attention_tiles.shrink_invariant,
+    ),
     replace(
         ROWS,
         name="warps",

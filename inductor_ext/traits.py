@@ -6,6 +6,7 @@ from typing import Any
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Load, Reduce, Swap
 from inductor_ext.strategies import Schedule, Strategy
+from schedules.attention_tiles import AttentionSchedule
 from schedules.matmul import Matmul, MatmulSchedule
 from schedules.reduction import Reduction, ReductionSchedule
 
@@ -20,7 +21,8 @@ def traits_of(
     found = {
         DEPENDENT: dependent,
         "split": region.is_split,
-        "second stage of a split K": region.in_tiles,
+        "second stage of a split K": region.in_tiles and region.kind == "reduction",
+        "second stage of split keys": region.in_tiles and region.kind == "attention",
         "input read at several places": len(inputs) > len(set(inputs)),
         "scatter": any(store.subscripts for store in region.stores),
         "column swap": any(isinstance(value, Swap) for value in region.values),
@@ -30,6 +32,10 @@ def traits_of(
     traits.update(value.combiner for value in region.values if isinstance(value, Reduce))
     if isinstance(schedule, MatmulSchedule):
         traits.update(_of_a_matmul(region, problem, schedule))
+    elif isinstance(schedule, AttentionSchedule):
+        traits.update(
+            [schedule.instruction, problem.dtype, *["unmasked interior"] * schedule.unmasked_interior]
+        )
     elif isinstance(schedule, ReductionSchedule):
         traits.update(_of_a_reduction(problem, schedule))
     return frozenset(traits)

@@ -55,14 +55,16 @@ def estimate(
         for dtype, size in zip((problem.a_dtype, problem.b_dtype), problem.operand_bytes, strict=True):
             if dtype != problem.dtype:
                 us += streaming_us(size + size // ITEM_BYTES[dtype] * ITEM_BYTES[problem.dtype], machine)
-        return Estimate(us, _bound(us, library.fixed_us(library_work, rates), compute_us))
+        return Estimate(us, bound_of(us, library.fixed_us(library_work, rates), compute_us))
     if work := count(problem, tile, machine, main_loop):
         us, compute_us = times_us(work, rates)
-        return Estimate(limited_us(us, problem, machine, main_loop), _bound(us, rates.launch_us, compute_us))
+        return Estimate(
+            limited_us(us, problem, machine, main_loop), bound_of(us, rates.launch_us, compute_us)
+        )
     return Estimate(math.inf, "memory")
 
 
-def _bound(us: float, fixed_us: float, compute_us: float) -> Bound:
+def bound_of(us: float, fixed_us: float, compute_us: float) -> Bound:
     if us <= 2 * fixed_us:
         return "launch"
     return "compute" if 2 * compute_us >= us - fixed_us else "memory"

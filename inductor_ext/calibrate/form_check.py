@@ -35,7 +35,8 @@ def check(form: Form, bench: Bench, link: Link) -> Result:
         names = dict.fromkeys(spec.name for spec in specs)
         traits = [watch.traits_of_traced(spec) for spec in specs]
         has_the_form = any(each >= set(form.traits) for each in traits)
-        link.suspect(names, () if has_the_form else max(traits, key=len, default=()))
+        most_elaborate = max(traits, key=len, default=frozenset[str]())
+        link.suspect(names, () if has_the_form else most_elaborate)
         flaw = _inaccuracy(got, eager, exact)
         if not (has_the_form or (flaw and specs)):
             return Result(Outcome.SKIPPED, f"no kernel has this form here; what ran is {list(names)}")

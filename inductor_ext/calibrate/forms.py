@@ -124,6 +124,30 @@ def _projection_and_norm(x: Tensor, weight: Tensor, gain: Tensor) -> Tensor:
     return programs.rms_norm(F.linear(x, weight), gain)
 
 
+def _in_a_window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    positions = torch.arange(q.shape[2], device=q.device)
+    gaps = positions[:, None] - positions
+    return F.scaled_dot_product_attention(q, k, v, (gaps >= 0) & (gaps < 600), enable_gqa=True)
+
+
+def _on_a_cache(q: Tensor, k: Tensor, v: Tensor, filled: Tensor) -> Tensor:
+    kept = torch.arange(k.shape[2], device=k.device)[None] < filled
+    return F.scaled_dot_product_attention(q, k, v, kept, enable_gqa=True)
+
+
+def _heads(queries: int, keys: int, width: int, *filled: int) -> Inputs:
+    """Sixteen heads of queries, on four of keys and values."""
+
+    def draw() -> tuple[Tensor, ...]:
+        q, (k, v) = (
+            torch.randn(1, 16, queries, width, dtype=_BF16),
+            torch.randn(2, 1, 4, keys, width, dtype=_BF16),
+        )
+        return q, k.clone(), v.clone(), *map(torch.tensor, filled)
+
+    return draw
+
+
 # fmt: off
 FORMS = (
     # Matmuls, by how they multiply.
@@ -164,6 +188,10 @@ FORMS = (
          ("pointers", "side by side")),
     Form("rotary", _rotary, _random((512, 576), (576, 576), (512, 1, 32), (512, 1, 32)), ("column swap",)),
     Form("cache-write", _cache_write, _cache_inputs, ("scatter",)),
+    # Attention.
+    Form("attention-window", _in_a_window, _heads(2000, 2000, 128), ("keys", "wgmma")),
+    Form("attention-short", _in_a_window, _heads(50, 50, 64), ("keys", "mma.sync")),
+    Form("attention-decoding", _on_a_cache, _heads(1, 4096, 128, 3001), ("keys", "split")),
     # Reductions.
     Form("row-in-a-warp", softmax, _rows(8, 256), ("rows", "within a warp")),
     Form("row-across-warps", softmax, _rows(1024, 8000), ("rows", "across warps", "on chip")),

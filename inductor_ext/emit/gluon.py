@@ -75,6 +75,9 @@ class GluonWriter(Writer):
         is_scalar = not op.results[0].type.shape
         return f"gl.sum(gl.sum({self.name(op.operands[0])}, 1), 0)" if is_scalar else super().reshape(op)
 
+    def keeps_dims(self, reduce: Op) -> bool:
+        return True
+
     def in_layout(self, tile: str) -> str:
         return f"gl.convert_layout({tile}, LAYOUT)"
 

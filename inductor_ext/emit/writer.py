@@ -28,6 +28,9 @@ class Writer:
     def __init__(self, program: Program, approximates: bool) -> None:
         self._approximates, self._traps, body = approximates, program.uses_wgmma, program.body
         self._uses = collections.Counter(value for op in body.ops for value in op.uses)
+        self._made_scalar = {
+            op.operands[0] for op in body.walk() if op.opcode == "reshape" and not op.results[0].type.shape
+        }
         self._names: dict[Value, str] = {}
         self._literals: dict[Value, str] = {}
         self._spelled_out: set[Value] = set()
@@ -230,7 +233,13 @@ class Writer:
         helper = self.helper(f"merge_{label}", map(self.name, op.body.arguments), lines)
         tiles = ", ".join(self.names_of(op))
         tiles = tiles if count == 1 else f"({tiles})"
-        return f"{self.tl}.reduce({tiles}, {op.attribute}, {helper}, keep_dims=True)"
+        return (
+            f"{self.tl}.reduce({tiles}, {op.attribute}, {helper}{', keep_dims=True' * self.keeps_dims(op)})"
+        )
+
+    def keeps_dims(self, reduce: Op) -> bool:
+        """On its way to a scalar, Triton 3.6 would give a 1x1 tile's layout to all that it comes from."""
+        return not all(x in self._made_scalar and self._uses[x] == 1 for x in reduce.results)
 
     def halves(self, op: Op) -> str:
         rows, columns = op.results[0].type.shape

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from inductor_ext.region.candidate import hint
 
-LOOKUPS = ("embedding", "gather")
+LOOKUPS = ("embedding", "gather", "index")
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 """The namespaces of ops that communicate."""
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
@@ -74,7 +74,7 @@ def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = [path for path, _ in stack.values()][-1] if stack else ""
     steps = re.findall(r"\w+", re.sub(r"^.*?[LG]\['\w+'\](\[\d+\])?", "", path))
-    return ".".join(step for step in steps if step != "_modules")
+    return ".".join(step for step in steps if step not in ("_modules", "__dict__"))
 
 
 def users_line(stack: Sequence[FrameSummary]) -> str:

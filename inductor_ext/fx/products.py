@@ -21,7 +21,7 @@ from inductor_ext.fx.views import final_readers
 from inductor_ext.region.dtypes import FLOAT32, INT64, dtype_of
 from inductor_ext.region.index import ONE, ZERO, Index, Mask, Space, Within, expand, product
 from inductor_ext.region.notation import evaluate
-from inductor_ext.region.values import Dot, Inside, Position, Swap
+from inductor_ext.region.values import Dot, Inside, Swap
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ProductTranslator(Translator):
         super().__init__(space, M, sizes, {*absorbed, *epilogue.members}, rounds_every_op, strides)
         self._epilogue, self._products = epilogue, products
         # Whoever casts a product, as `nan_to_num` does, has to see the infinity that it overflows to.
-        self.stored = [anchor for anchor in products if _is_cast(anchor)]
+        self.stored = [anchor for anchor in products if is_cast(anchor)]
 
     def output(self, node: Node) -> None:
         index, mask = self._epilogue.members[node]
@@ -70,9 +70,7 @@ class ProductTranslator(Translator):
             return
         scalars, at, extent = self.scalars, (index[scatter.dim],), tensor.shape[scatter.dim]
         position = scalars.cast(self.value(scatter.positions, at, mask), INT64)
-        from_end = scalars.apply("add", position, self.add(Position(INT64, extent)))
-        position = scalars.apply("where", scalars.apply("lt", position, 0.0), from_end, position)
-        slot = self._subscript(position, extent, at, mask)
+        slot = self._wrapping_subscript(position, extent, at, mask)
         value = self.value(scatter.values, index, mask)
         self._destinations.append(scatter.destination)
         written = tuple(slot if dim == scatter.dim else i for dim, i in enumerate(index))
@@ -176,7 +174,7 @@ class ProductTranslator(Translator):
         return REDUCTIONS[op_name(node)](reducing)
 
 
-def _is_cast(node: Node) -> bool:
+def is_cast(node: Node) -> bool:
     return any(op_name(reader) == "convert_element_type" for reader in final_readers(node.users))
 
 

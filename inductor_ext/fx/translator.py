@@ -3,19 +3,19 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from sympy import Expr, Symbol
+from sympy import Add, Expr, Integer, Symbol
 from torch.fx import Node
 
 from inductor_ext.fx.nodes import LOOKUPS, arguments, fake, op_name
 from inductor_ext.fx.pointwise import Pointwise
 from inductor_ext.fx.sizes import Sizes
-from inductor_ext.fx.views import operand_view, view_of, view_source
+from inductor_ext.fx.views import Broadcast, operand_view, view_of, view_source
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.dtypes import INT64, dtype_of
 from inductor_ext.region.index import ZERO, Index, Mask, Space, Within, expand, symbol
 from inductor_ext.region.region import Axis, Kind, Region, Tensor
 from inductor_ext.region.scalars import Scalars
-from inductor_ext.region.values import Inside, Load, Position, Store, Subscript, symbols_in
+from inductor_ext.region.values import Apply, Constant, Inside, Load, Position, Store, Subscript, symbols_in
 
 _Element = tuple[Node, Index, Mask]
 _MOST_DEPTH = 12
@@ -108,6 +108,8 @@ class Translator:
             return self.add(Position(dtype_of(fake(node).dtype), position))
         if op_name(node) == "cat":
             return self._concatenated(node, index, mask)
+        if op_name(node) == "index":
+            return self._indexed(node, index, mask)
         if op_name(node) in LOOKUPS:
             return self._looked_up(node, index, mask)
         return self.finished(node, self.pointwise(node, index, mask).compute(node))
@@ -139,6 +141,40 @@ class Translator:
         picked = self.scalars.cast(self.value(picks, at, mask), INT64)
         name = self._subscript(picked, self.sizes.shape(source)[dim], at, mask)
         return self.value(source, (*index[:dim], name, *index[dim + 1 :]), mask)
+
+    def _indexed(self, node: Node, index: Index, mask: Mask) -> int:
+        """`x[:, i, j]`, where the tensors of indices stand next to each other."""
+        source, given = arguments(node).values()
+        picks = {dim: each for dim, each in enumerate(given) if each is not None}
+        first = min(picks)
+        last = first + max(fake(each).ndim for each in picks.values())
+        chosen = []
+        for dim, each in picks.items():
+            broadcast = Broadcast(self.sizes.shape(each), self.sizes.shape(node)[first:last])
+            at, extent = broadcast.backward(self.space, index[first:last]), self.sizes.shape(source)[dim]
+            picked = self.scalars.cast(self.value(each, at, mask), INT64)
+            known = self._as_index(picked)
+            is_known = known is not None and self.space.holds(Within(known, extent))
+            chosen.append(known if is_known else self._wrapping_subscript(picked, extent, at, mask))
+        return self.value(source, (*index[:first], *chosen, *index[last:]), mask)
+
+    def _as_index(self, position: int) -> Expr | None:
+        """An integer that is a sum of positions and constants needs no check at run time."""
+        match self.scalars.values[position]:
+            case Position(index=index):
+                return index
+            case Constant(literal=literal):
+                return Integer(literal)
+            case Apply(op="add", args=args) if None not in (terms := [*map(self._as_index, args)]):
+                return expand(Add(*terms))
+        return None
+
+    def _wrapping_subscript(self, picked: int, extent: Expr, at: Index, mask: Mask) -> Symbol:
+        """A negative index counts from the end."""
+        scalars = self.scalars
+        from_end = scalars.apply("add", picked, self.add(Position(INT64, extent)))
+        wrapped = scalars.apply("where", scalars.apply("lt", picked, 0.0), from_end, picked)
+        return self._subscript(wrapped, extent, at, mask)
 
     def _concatenated(self, node: Node, index: Index, mask: Mask) -> int:
         named, scalars = arguments(node), self.scalars

@@ -20,8 +20,9 @@ from inductor_ext.fx.matmuls import allows_tf32
 from inductor_ext.fx.nodes import source_line
 from inductor_ext.inductor.autotune import Stopwatch, stopwatch_for
 from inductor_ext.inductor.debug import record_kernels
-from inductor_ext.inductor.settings import compile_threads, lacks_python_wrapper, source_digest
+from inductor_ext.inductor.settings import compile_threads, lacks_python_wrapper, source_digest, uuids_of
 from inductor_ext.options import Options
+from inductor_ext.plan.attention.shielding import unshield
 from inductor_ext.plan.declined import Declined
 from inductor_ext.plan.passes import plan
 from inductor_ext.plan.uncovered import uncovered
@@ -43,6 +44,7 @@ def take_regions(
 
     The names that the option `skip` has matched are added to `skipped`.
     """
+    unshield(graph)
     lessons, referee = Lessons(), None if options.batch_invariant else referee
     while True:
         workspace = Workspace(graph, target_of, options, config.emulate_precision_casts, lessons, referee)
@@ -134,7 +136,7 @@ class RegionPass(CustomGraphPass):
         """Inductor's caches key on this. None turns them off, as a user's pass without a uuid would."""
         if self._options.batch_invariant or self._options.skip:
             return None  # A graph from the cache would come without the warnings that these options give.
-        theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
+        theirs = uuids_of(self._earlier)
         machines = [(target.chip, target.calibration) for target in self._targets()]
         return (
             repr((source_digest(), self._options, machines, allows_tf32(), theirs)) if all(theirs) else None

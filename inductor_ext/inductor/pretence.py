@@ -19,6 +19,7 @@ import triton
 from torch import Tensor
 from torch._dynamo.device_interface import CudaInterface
 from torch._guards import detect_fake_mode
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx import GraphModule
@@ -47,8 +48,13 @@ def meta_as_cpu() -> Iterator[None]:
     def created(*args: Any, **kwargs: Any) -> FakeTensor:
         return create(*map(on_cpu, args), **{key: on_cpu(value) for key, value in kwargs.items()})
 
+    def assigned(tensor: FakeTensor, name: str, value: Any) -> None:
+        """The fake of a view is given its device afterwards."""
+        Tensor.__setattr__(tensor, name, on_cpu(value) if name == "fake_device" else value)
+
     with (
         mock.patch.object(FakeTensor, "__new__", staticmethod(created)),
+        mock.patch.object(FakeTensor, "__setattr__", assigned),
         # Checkpointing would find that a weight which it saved has changed its device.
         mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda tensor: {}),
     ):
@@ -141,6 +147,8 @@ def believing_in(chip: Chip) -> Iterator[None]:
         (CudaInterface, "is_available"): True,
         (CudaInterface, "is_bf16_supported"): True,
         (CudaInterface, "device_count"): 1,
+        # Nothing will be compiled, and torch 2.11 can hang at exit on workers that have only just started.
+        (AsyncCompile, "use_process_pool"): False,
     }
     with contextlib.ExitStack() as stack:
         stack.callback(_forget_the_device)

@@ -5,11 +5,12 @@ import difflib
 import functools
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch._inductor import config, list_mode_options
+from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import schedules
 from inductor_ext.options import Options
@@ -51,10 +52,14 @@ def lacks_python_wrapper(patches: Mapping[str, Any]) -> str | None:
     return key and f"{key} is set, and the kernels are launched from Inductor's Python wrapper"
 
 
-def users_passes(patches: Mapping[str, Any]) -> list[Any]:
-    """What the user has put on the hook that our pass needs."""
-    passes = setting(patches, "post_grad_custom_pre_pass") or []
+def users_passes(patches: Mapping[str, Any], hook: str = "post_grad_custom_pre_pass") -> list[Any]:
+    """What the user has put on a hook that one of our passes needs."""
+    passes = setting(patches, hook) or []
     return list(passes) if isinstance(passes, list | tuple) else [passes]
+
+
+def uuids_of(passes: Iterable[Any]) -> list[Any]:
+    return [each.uuid() if isinstance(each, CustomGraphPass) else None for each in passes]
 
 
 def compile_threads() -> int:

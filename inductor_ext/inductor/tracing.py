@@ -7,6 +7,7 @@ twice, and each way has a ledger of its own.
 import collections
 import contextlib
 import copy
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,7 @@ from inductor_ext.fx.matmuls import MATMUL_OPS
 from inductor_ext.fx.nodes import module_path, source_line, users_line
 from inductor_ext.inductor import pretence
 from inductor_ext.inductor.graph_pass import take_regions, warn_of_unmatched
+from inductor_ext.inductor.joint_pass import as_inductor_would_have_it, with_joint_pass
 from inductor_ext.inductor.ledger import Ledger
 from inductor_ext.inductor.settings import split_settings, users_passes
 from inductor_ext.inductor.wrappers import WITHOUT_A_DEVICE, Runnable, Unscheduled, Wrapper, layout_of
@@ -45,6 +47,8 @@ from inductor_ext.region import op
 from schedules.target import Target
 
 _META = torch.device("meta")
+_HARMLESS_BREAK = re.compile("backward|trace generator")
+"""Dynamo counts a call of `backward` as a break, and each generator that the call runs."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,8 @@ class _Tracer:
         self.result, self.mode = Trace(Ledger(target), Ledger(target)), _Watched(self._note_eager)
         self.skipped: set[str] = set()
         self.last_break = ""
-        self._target, self._patches = target, patches | WITHOUT_A_DEVICE
+        self._target = target
+        self._patches = with_joint_pass(patches, self.options, lambda device: target) | WITHOUT_A_DEVICE
         self._frames: list[CodeType] = []
         self._earlier_breaks = _breaks_so_far()
         self._leaves: dict[int, Tensor] = {}
@@ -156,7 +161,7 @@ class _Tracer:
 
     def note_other_breaks(self) -> None:
         """A break inside a loop ends no graph, since Dynamo gives the whole function up."""
-        causes = [each for each in _breaks_so_far() - self._earlier_breaks if "backward" not in each]
+        causes = [x for x in _breaks_so_far() - self._earlier_breaks if not _HARMLESS_BREAK.search(x)]
         if causes and not any("graph break" in note or "graph_breaks" in note for note in self.result.notes):
             self._note(f"graph break ({_first_line(causes[0])}); TORCH_LOGS=graph_breaks says where")
 
@@ -179,14 +184,17 @@ class _Tracer:
             declined.extend(replace(each, backward=backward) for each in left)
             launches.extend(_launches_in(graph, backward))
 
+        with _disable_current_modes(), self.mode.unwatched():
+            untouched = copy.deepcopy(module)
+            as_inductor_would_have_it(untouched)
         with _disable_current_modes(), self.mode.unwatched(), pretence.believing_in(self._target.chip):
             devices = [_device_of(value) for value in module.graph.output_node().args[0]]  # type: ignore[union-attr]
+            their_inputs, _ = pretence.moved_to_cuda(untouched, inputs)
             inputs, constants = pretence.moved_to_cuda(module, inputs)
-            untouched = copy.deepcopy(module)
             ours = self._schedule(module, inputs, settings, our_pass)
             # AOTAutograd takes the strides of a graph's outputs from one compile only.
             with TracingContext.report_output_strides():
-                inductors = self._schedule(untouched, inputs, settings) if launches else ours
+                inductors = self._schedule(untouched, their_inputs, settings) if launches else ours
 
         def run(arguments: list[Any]) -> list[Any]:
             self.result.launches += launches

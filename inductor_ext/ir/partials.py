@@ -80,9 +80,17 @@ def reduce_in_pairs(builder: Builder, partials: Sequence[Partial]) -> list[Parti
 
 
 def summarise(
-    builder: Builder, combiner: str, slices: Sequence[Elements], *dims: int, before: Partial | None = None
+    builder: Builder,
+    combiner: str,
+    slices: Sequence[Elements],
+    *dims: int,
+    before: Partial | None = None,
+    shape: Shape | None = None,
 ) -> Partial:
-    """A costly combiner's state after some dimensions of some tiles, from cheap reductions over them."""
+    """A costly combiner's state after some dimensions of some tiles, from cheap reductions over them.
+
+    Each reduction's result takes the `shape`, if one is given, before anything reads it.
+    """
 
     def fold(cheap: str, term: Callable[[Value], Value | float]) -> Value:
         lanes = []
@@ -91,7 +99,7 @@ def summarise(
                 value = builder.constant("c", Type(element.type.dtype), repr(value))
             lanes.append(padded(builder, cheap, [value], valid, element.type.shape))
         [folded] = reduce(builder, [merged(builder, lanes)], *dims)
-        return folded.fields[0]
+        return folded.fields[0] if shape is None else builder.reshape(folded.fields[0], shape)
 
     from_folds = COMBINERS[combiner].summarise
     assert from_folds is not None

@@ -57,16 +57,18 @@ class Statistics:
         )
         for each in costly:
             elements = [self._elements(tiles, each.reduce, tiles.shape) for tiles in slices]
-            states.append(partials.summarise(builder, each.reduce.combiner, elements, 1))
+            states.append(partials.summarise(builder, each.reduce.combiner, elements, 1, shape=self._row_shape))
         finished = self._of_rows(states)
         return [finished[(cheap + costly).index(each)] for each in statistics]
 
-    def _of_rows(self, states: list[Partial]) -> list[Partial]:
+    @property
+    def _row_shape(self) -> Shape:
         """The statistics of a block's only row are scalars, so that none has a layout to convert."""
-        shape = (self._height, 1) if self._height > 1 else ()
-        return partials.regrouped(
-            [self._builder.reshape(x, shape) for x in partials.flattened(states)], states
-        )
+        return (self._height, 1) if self._height > 1 else ()
+
+    def _of_rows(self, states: list[Partial]) -> list[Partial]:
+        fields = [self._builder.reshape(x, self._row_shape) for x in partials.flattened(states)]
+        return partials.regrouped(fields, states)
 
     def _across_lanes(self, states: Sequence[Partial]) -> list[Partial]:
         if self._region.invariant:

@@ -142,6 +142,8 @@ class Tiles:
                 return builder.cast(self.value(source), dtype, f"as_{dtype}")
             case Apply(_, op, args):
                 return builder.apply(op, *map(self.value, args))
+            case Subscript(clamped=True):
+                return self._clamped(value)
             case Subscript():
                 return self._checked(value)
             case Swap(_, (source,), _, distance) if distance >= self.shape[1]:
@@ -174,6 +176,12 @@ class Tiles:
         return self._space.with_nonnegative_dividends(expr).xreplace(
             {**self.coordinates, **subscripts, **(instead or {})}
         )
+
+    def _clamped(self, subscript: Subscript) -> Value:
+        builder, index = self._builder, self.value(subscript.args[0])
+        last = builder.cast(builder.index("last", subscript.extent - 1), INT64, "last")
+        index = builder.apply("minimum", builder.apply("maximum", index, 0.0), last)
+        return builder.cast(index, builder.index_dtype, "subscript")
 
     def _checked(self, subscript: Subscript) -> Value:
         """An index from memory, asserted to be in range. Where it is not it becomes zero, and stays safe."""

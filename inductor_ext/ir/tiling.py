@@ -24,6 +24,7 @@ from inductor_ext.region.index import (
 from inductor_ext.region.values import Load, Store
 from inductor_ext.transforms.nest import Loop, nest_of, walk
 from inductor_ext.transforms.rows import rows_of
+from schedules.attention_tiles import WIDEST_HEAD, AttentionSchedule
 from schedules.matmul import SMALLEST_SIDE, MatmulSchedule
 from schedules.reduction import ReductionSchedule
 from schedules.units import next_power_of_two, round_up
@@ -49,6 +50,10 @@ class Steps:
     stages: int = 1
     tail: int | None = None
     """The last, partial step has this width and runs after the loop, which then needs no mask."""
+    once: bool = False
+    """One step covers the axis, so there is no loop."""
+    unmasked_interior: bool = False
+    """The steps in which every condition holds for every row get a loop of their own, with no masks."""
     backwards: bool = False
     read_backs: Sequence[Store] = ()
     awaited: bool = False
@@ -186,6 +191,28 @@ class MatmulTiling(Tiling):
                     next_power_of_two(int(extent) % tile.block_k), SMALLEST_SIDE, MMA_DEPTH_BITS // bits
                 )
         return Steps(tile.block_k, tail=tail, awaited=self.schedule.awaited)
+
+
+class AttentionTiling(Tiling):
+    def __init__(self, frame: Frame, schedule: AttentionSchedule) -> None:
+        super().__init__(frame, schedule.tile.warps, schedule.tile.block_m, schedule.tile.block_n)
+        self.schedule = schedule
+
+    def program(self, first_blocks: tuple[Expr, ...]) -> Program:
+        schedule = self.schedule
+        return replace(
+            super().program(first_blocks), stages=schedule.tile.stages, uses_wgmma=schedule.awaited
+        )
+
+    def steps(self, loop: Loop) -> Steps:
+        """Along the keys, and within that along a head. A dynamic width is at most the schedule's depth."""
+        schedule, extent = self.schedule, self.extents[loop.axis]
+        if loop.inner:
+            is_masked = bool(loop.ends) or known_divisor(extent) % schedule.tile.block_k > 0
+            apart = schedule.unmasked_interior and is_masked
+            return Steps(schedule.tile.block_k, unmasked_interior=apart, awaited=schedule.awaited)
+        fits = schedule.depth < WIDEST_HEAD or (extent.is_Integer and extent <= WIDEST_HEAD)
+        return Steps(schedule.depth, once=bool(fits), awaited=schedule.awaited and not fits)
 
 
 class RowTiling(Tiling):

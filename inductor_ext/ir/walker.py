@@ -5,8 +5,9 @@ Operands arrive through pointers. Another main loop overrides `operands` or `acc
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from sympy import Expr, Integer, Symbol
+from sympy import Expr, Symbol
 
 from inductor_ext.ir import partials
 from inductor_ext.ir.partials import Partial
@@ -14,13 +15,15 @@ from inductor_ext.ir.peeling import Peeling
 from inductor_ext.ir.prefetch import prefetch_weights
 from inductor_ext.ir.program import Bound, Program, Type, Value
 from inductor_ext.ir.statistics import fields_of, is_summarised
+from inductor_ext.ir.stretches import Stretch, stretches_of
 from inductor_ext.ir.tiles import Edge, Frame, Point, Tiles
-from inductor_ext.ir.tiling import MatmulTiling, RowTiling, Steps, Tiling, overhang
+from inductor_ext.ir.tiling import AttentionTiling, MatmulTiling, RowTiling, Steps, Tiling, overhang
 from inductor_ext.region.combiners import relative_exp
-from inductor_ext.region.index import ZERO, Quotient, Space, Within, ceiling
+from inductor_ext.region.index import ONE, ZERO, Within, ceiling
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Dot, Load, Store, symbols_in
 from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
+from schedules.attention_tiles import AttentionSchedule
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule
 from schedules.reduction import ReductionSchedule
@@ -28,6 +31,10 @@ from schedules.reduction import ReductionSchedule
 
 def build_matmul(frame: Frame, schedule: MatmulSchedule) -> Program:
     return Walker(MatmulTiling(frame, schedule)).build()
+
+
+def build_attention(frame: Frame, schedule: AttentionSchedule) -> Program:
+    return Walker(AttentionTiling(frame, schedule)).build()
 
 
 def build_reduction(frame: Frame, schedule: ReductionSchedule) -> Program:
@@ -186,6 +193,8 @@ class Walker:
         """
         builder, statistics, extent = self.builder, self.tiling.statistics, self.region.extents[loop.axis]
         scope.compute_ahead(step_roots(self.region, loop.results, loop.stores))
+        for inner in loop.inner:
+            self._keep_left_operands(inner, scope)
         totals = [self.initial_total(dot, scope) for dot in loop.dots.values()]
         # Sums down the rows keep a state for each slice of the columns.
         down_rows = loop.axis == self.region.rows
@@ -197,30 +206,29 @@ class Walker:
         def step(start: Expr, width: int, masked: bool, *carried: Value) -> list[Value]:
             reach = overhang(extent, steps.width)
             if loop.dots:
-                # The index gets no name, so that what is fixed in an operand's address can leave the loop.
-                index = start + builder.lanes(f"a_{loop.axis}", width, 1)
-                tiles = scope.within(loop.axis, start, index, reach, self.tiling.shape(width))
-                tiles.edge = None if masked else Edge(self._edges(loop.axis))
+                tiles = self._left(scope, loop.axis, start, width, reach)
+                tiles.edge = scope.edge if masked else Edge(self._edges(loop.axis).union(loop.bounding))
             else:
                 tiles = self._along(scope, loop.axis, start, steps, reach)
                 tiles.eviction = steps.eviction
             before = partials.regrouped(carried[len(totals) :], states)
             return self._step(loop, steps, scope, tiles, carried[: len(totals)], before)
 
-        first, stop = self._bounds(loop, steps, scope)
         last = (ceiling(extent, steps.width) - 1) * steps.width
 
-        def turn(counter: Expr, *carried: Value) -> list[Value]:
-            start = last - counter if steps.backwards and not loop.ends else first + counter
-            return step(start, steps.width, steps.tail is None, *carried)
+        def turn(stretch: Stretch, counter: Expr, *carried: Value) -> list[Value]:
+            start = last - counter if steps.backwards and not loop.ends else stretch.first + counter
+            return step(start, steps.width, stretch.masked, *carried)
 
         results: Sequence[Value] = [*totals, *partials.flattened(states)]
-        if stop != 0:
-            results = builder.loop(
-                f"first_{loop.axis}", stop - first, steps.width, results, turn, stages=steps.stages
-            )
-        if steps.tail:
-            results = step(stop, steps.tail, True, *results)
+        for stretch in stretches_of(self.tiling, loop, steps, scope):
+            if stretch.only_step:
+                results = step(stretch.first, stretch.only_step, stretch.masked, *results)
+            else:
+                body, length = functools.partial(turn, stretch), stretch.stop - stretch.first
+                results = builder.loop(
+                    f"first_{loop.axis}", length, steps.width, results, body, stages=steps.stages
+                )
 
         scope.known.update(zip(loop.dots, results, strict=False))
         states = partials.regrouped(results[len(totals) :], states)
@@ -230,6 +238,19 @@ class Walker:
         for tiles in self._column_slices(scope):
             tiles.known.update(fields_of(loop.statistics, [next(sums) for _ in loop.statistics]))
         return []
+
+    def _left(self, scope: Tiles, axis: Symbol, start: Expr, width: int, reach: Expr) -> Tiles:
+        """Its index gets no name, so that what is fixed in an operand's address can leave the loop."""
+        index = start + self.builder.lanes(f"a_{axis}", width, 1)
+        return scope.within(axis, start, index, reach, self.tiling.shape(width))
+
+    def _keep_left_operands(self, inner: Loop, scope: Tiles) -> None:
+        """An inner product of one step loads its left operand before the outer loop, as the queries are."""
+        if (steps := self.tiling.steps(inner)).once:
+            reach = overhang(self.region.extents[inner.axis], steps.width)
+            tiles = self._left(scope, inner.axis, ZERO, steps.width, reach)
+            for dot in inner.dots.values():
+                scope.known[dot.left] = tiles.operand(dot.left, "a", dot.mask)
 
     def initial_total(self, dot: Dot, scope: Tiles) -> Value:
         if dot.addend is not None:
@@ -244,23 +265,6 @@ class Walker:
         """The conditions that hold wherever an index is within its axis."""
         masks = (getattr(part, "mask", ()) for part in (*self.region.values, *self.region.stores))
         return frozenset(x for mask in masks for x in mask if x.index == axis and self.region.space.holds(x))
-
-    def _bounds(self, loop: Loop, steps: Steps, scope: Tiles) -> tuple[Expr, Expr]:
-        """The start of the first step that any row of the tile needs, and the end of the last."""
-        builder, rows, extent = self.builder, self.region.rows, self.region.extents[loop.axis]
-        if steps.tail:
-            whole_steps, _ = Space({}).divmod(extent, Integer(steps.width))
-            return ZERO, builder.let(f"whole_{loop.axis}", whole_steps * steps.width)
-        if not loop.ends:
-            return ZERO, extent
-
-        def furthest(bound: Expr, direction: int) -> Expr:
-            is_last_row = bool(bound.coeff(rows) * direction > 0)
-            return scope.at(bound, {rows: scope.corner[rows] + (self.tiling.height - 1) * is_last_row})
-
-        start = builder.extreme("start", "maximum", ZERO, *(furthest(each, -1) for each in loop.starts))
-        stop = builder.extreme("stop", "minimum", extent, *(furthest(each, 1) for each in loop.ends))
-        return builder.let("start", Quotient(start, Integer(steps.width)) * steps.width), stop
 
     def _step(
         self,
@@ -289,8 +293,14 @@ class Walker:
             results.append(builder.emit("acc", total.type, "dot", *operands, total, attribute=dot.tf32))
         if steps.awaited:
             results[-1] = builder.emit("acc", results[-1].type, "finished", results[-1])
-        self._finish(loop.stores, tiles)
+        self._finish([self._by_one_block(store, scope) for store in loop.stores], tiles)
         return [*results, *partials.flattened(after)]
+
+    def _by_one_block(self, store: Store, scope: Tiles) -> Store:
+        """Every tile of a row computes what a loop along K stores. The first one stores it."""
+        if self._columns is None or self._columns in store.axes:
+            return store
+        return replace(store, mask=(*store.mask, Within(scope.corner[self._columns], ONE)))
 
     def _across(self, dot: Dot, scope: Tiles) -> Tiles:
         """A scope in which a product's columns are bound. An inner product's are the outer loop's axis."""

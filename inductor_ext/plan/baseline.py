@@ -25,7 +25,7 @@ from schedules.target import Target
 
 _MOST_NORM_NODES = 64
 _INLINED_BY_INDUCTOR = {
-    *("convert_element_type", "copy", "copy_", "constant_pad_nd", "index", "index_put", "fma", "cumsum"),
+    *("convert_element_type", "copy", "copy_", "constant_pad_nd", "index_put", "fma", "cumsum"),
     *("slice_scatter", "select_scatter", "inductor_random", "inductor_randint", "cat", "iota", *LOOKUPS),
     *("repeat", "_unsafe_index", "_unsafe_masked_index", "scatter", "searchsorted", "bucketize"),
     *(f"{name}{rank}d" for name in ("avg_pool", "_adaptive_avg_pool", "upsample_nearest") for rank in (2, 3)),

@@ -21,7 +21,7 @@ from schedules.matmul import NothingFits
 from schedules.planning import Unfused, plan_library
 from schedules.target import Target
 
-_GATHERS = {*LOOKUPS, "index", "index_select"}
+_GATHERS = {*LOOKUPS, "index_select"}
 _STREAMING = {
     *("copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "arange", "tril", "triu", "flip"),
     *("fill", "zero", "zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "scalar_tensor"),

@@ -17,7 +17,7 @@ from inductor_ext.plan.workspace import INDUCTORS_US, Workspace
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.transforms.norms import Handover, commuted, handed_over, inlined
 from inductor_ext.transforms.rows import rows_of
-from schedules.matmul import NothingFits
+from schedules.matmul import SMALLEST_SIDE, NothingFits
 
 _GROUPS = (32, 128)
 """How many columns one partial sum covers. Wide groups leave fewer sums; narrow ones allow small tiles."""
@@ -42,6 +42,12 @@ def _fold(workspace: Workspace, norm: Node) -> None:
             workspace.note_apart(norm, f"the matmul that reads it: {reason}")
 
 
+def _has_few_rows(candidate: Candidate[Node]) -> bool:
+    """With more, it would cost too much that every tile reads each term of a residual's sum."""
+    rows = candidate.region.extents[candidate.region.rows]
+    return bool(rows.is_Integer and rows <= SMALLEST_SIDE)
+
+
 @dataclass(frozen=True)
 class Fold:
     consumer: Candidate[Node]
@@ -53,15 +59,20 @@ class _Site:
         """Raises `Unsupported` unless `norm` is the launch of a reduction of one tensor, for one matmul."""
         self._workspace, self._pricing, self._norm = workspace, workspace.pricing(norm), norm
         candidate, results = workspace.candidate_of(norm), list(norm.users)
-        readers = {user for result in results for user in result.users}
-        if len(results) != 1:
-            raise Unsupported("it also stores another result, such as a residual")
-        if len(readers) != 1 or not self._is_matmul(consumer := readers.pop()):
+        normed = [x for x in results if len(x.users) == 1 and self._is_matmul(next(iter(x.users)))]
+        if not normed or len(results) != len(candidate.region.outputs):
             raise Unsupported("something else reads the result")
+        result = min(normed, key=lambda each: next(iter(each.users)))
+        [consumer], output = result.users, cast(int, result.args[1])
+        self._others = sorted((x for x in results if x is not result), key=lambda x: cast(int, x.args[1]))
+        if self._others and not _has_few_rows(candidate):
+            raise Unsupported("it also stores another result, such as a residual")
+        if any(not consumer < user for other in self._others for user in other.users):
+            raise Unsupported("another of its results is needed before the matmul ends")
         rows = [candidate.inputs[load.input] for load in rows_of(candidate.region).streamed_loads.values()]
         self._consumer, self._row = consumer, max(rows, key=lambda node: fake(node).ndim) if rows else norm
         self._producer = next(filter(self._is_matmul, tensor_inputs(self._row)), None)
-        self._inlined = inlined(candidate, results[0], workspace.candidate_of(consumer))
+        self._inlined = inlined(candidate, result, workspace.candidate_of(consumer), output)
 
     def _is_matmul(self, node: Node) -> bool:
         return self._workspace.kind_of(node) == "matmul" and self._workspace.fusion.together(self._norm, node)
@@ -79,7 +90,7 @@ class _Site:
         scaled_last = self._inlined.with_region(commuted(self._inlined.region))
         yield Fold(self._inlined)
         yield Fold(scaled_last)
-        if (launch := self._producer) is None:
+        if (launch := self._producer) is None or self._others:
             return
         producer, output = self._workspace.candidate_of(launch), cast(int, self._row.args[1])
         for group in _GROUPS:
@@ -119,7 +130,10 @@ class _Site:
         workspace, before, after = self._workspace, self._launches(None), self._launches(fold)
         norm_us = self._pricing.plan(before[self._norm]).predicted_us
         if not (fold.handover and (producer := self._producer)):
-            workspace.swap(self._consumer, self._relaunch(self._consumer, fold.consumer, norm_us))
+            results = self._relaunch(self._consumer, fold.consumer, norm_us)
+            if self._others:
+                workspace.surgeon.replace(self._others, results[-len(self._others) :])
+            workspace.swap(self._consumer, results)
             return
         # In the report, the producer stands for as much of the norm's time as the fold costs it.
         old_us, new_us = (self._pricing.plan(each[producer]).predicted_us for each in (before, after))

@@ -197,7 +197,15 @@ def _is_computable(node: Node) -> bool:
         devices = {fake(each).device for each in tensor_inputs(node)}
         if len(devices) > 1 or (name == "gather" and not all(tensor.shape for tensor in tensors)):
             return False
+    if name == "index" and not _has_adjacent_integer_indices(node):
+        return False
     return not any(0 in tensor.shape for tensor in tensors)
+
+
+def _has_adjacent_integer_indices(node: Node) -> bool:
+    picks = {dim: each for dim, each in enumerate(arguments(node)["indices"]) if each is not None}
+    are_integers = all(fake(each).dtype in (torch.int32, torch.int64) for each in picks.values())
+    return are_integers and bool(picks) and max(picks) - min(picks) == len(picks) - 1
 
 
 def is_elementwise(node: Node) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from inductor_ext.fx.matmuls import is_matmul
+from inductor_ext.plan.attention.claims import take_attention
+from inductor_ext.plan.counters import gather_counters
 from inductor_ext.plan.declined import Declined
 from inductor_ext.plan.folding import fold_norms
 from inductor_ext.plan.matmuls.claims import take_matmuls
@@ -12,11 +14,13 @@ from inductor_ext.plan.sharing import share_inputs
 from inductor_ext.plan.workspace import Workspace
 
 PASSES: list[Callable[[Workspace], None]] = [
+    take_attention,
     share_inputs,
     take_matmuls,
     take_reductions,
     fold_norms,
     split_products,
+    gather_counters,
 ]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from inductor_ext.errors import Unsupported
+from inductor_ext.fx.attention import FUSED_OPS
 from inductor_ext.fx.matmuls import MATMUL_OPS
 from inductor_ext.fx.nodes import fake, is_tensor, module_path, op_name, source_line
 from inductor_ext.fx.reductions import is_reduction
@@ -111,6 +112,8 @@ class Workspace:
         self.fusion = Fusion(self.graph, rounds_every_op, self._skipped, self.only_if_faster)
         self.surgeon = Surgeon(self.graph, self._is_pure)
         self.declined: dict[Node, Declined] = {}
+        self.not_attention: dict[Node, str] = {}
+        """For the second product of each attention that is written out and was not taken, the reason."""
         self.copies: dict[object, tuple[Node, Node]] = {}
         """For each padded copy's region and input: the matmul that last asked for it, and its result."""
         self._launches: dict[Node, Launch] = {}
@@ -121,8 +124,8 @@ class Workspace:
 
     def _is_pure(self, node: Node) -> bool:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
-        is_known = op_name(source) in (*MATMUL_OPS, "index_put", "constant_pad_nd") or is_reduction(source)
-        return is_known or self.fusion.computable(node)
+        is_known = op_name(source) in (*MATMUL_OPS, *FUSED_OPS, "index_put", "constant_pad_nd")
+        return is_known or is_reduction(source) or self.fusion.computable(node)
 
     def pricing(self, node: Node) -> Pricing:
         """For the device that a node runs on."""
@@ -185,7 +188,12 @@ class Workspace:
         self._apart.append((self._origins[node], neighbour, text))
 
     def attach_notes(self) -> None:
-        """Each goes to the last launch that stands for its node."""
+        """Each goes to the last launch that stands for its node, or else joins the reason of a decline."""
+        for node, reason in self.not_attention.items():
+            self.note_apart(node, f"the attention around it: {reason}")
+            if declined := self.declined.get(node):
+                reason = f"{declined.reason}; nor is it taken as attention: {reason}"
+                self.declined[node] = replace(declined, reason=reason)
         last = {origin: node for node, launch in self.launches.items() for origin in launch.origins}
         for origins, neighbour, text in self._apart:
             launches = [last[origin] for origin in origins if origin in last]

@@ -15,7 +15,7 @@ from inductor_ext.region.index import ONE, Within, symbol
 from inductor_ext.region.naming import words_for
 from inductor_ext.region.notation import parse, spell
 from inductor_ext.region.region import Axis, Region, Tensor
-from inductor_ext.region.values import Dot, Reduce, Store, Swap, Value, fields_of
+from inductor_ext.region.values import Dot, Reduce, Store, Subscript, Swap, Value, fields_of
 
 _RECORDS = {kind.__name__: kind for kind in (Region, Axis, Tensor, Store, Within, *typing.get_args(Value))}
 _SPELLED = {"=": parse, "dtype": DTYPES.__getitem__}
@@ -71,6 +71,8 @@ def _hashed_fields(record: Any) -> Sequence[Any]:
             fields = [x.dtype, x.combiner, x.args, x.mask, x.field, x.axis, x.group or 0]
         case Swap():
             fields = [x.dtype, x.args, x.distance]
+        case Subscript() if not x.clamped:
+            fields = fields[:-1]
         case Store():
             fields = [x.output, x.value, x.address, x.mask, x.subscripts]
     return [each.name if isinstance(each, DType) else each for each in fields]

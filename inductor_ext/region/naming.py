@@ -57,7 +57,9 @@ class _Reader:
     def word(self, position: int) -> tuple[str, list[int]]:
         """The word for a value, if any, and the earlier values that the word accounts for."""
         value = self._values[position]
-        if isinstance(value, Load) and value.args:
+        if isinstance(value, Load) and not all(
+            getattr(self._values[x], "clamped", False) for x in value.args
+        ):
             return "gather", []
         if isinstance(value, Reduce):
             return value.combiner.removeprefix("online_"), []

@@ -66,7 +66,8 @@ def print_value(value: Value | Store) -> str:
         case Swap():
             return f"{names(value.args)} at {value.axis} ^ {value.distance}"
         case Subscript():
-            return f"%{value.args[0]} as {value.name} < {spell(value.extent)}{_under(value.mask)}"
+            clamped = ", clamped," * value.clamped
+            return f"%{value.args[0]}{clamped} as {value.name} < {spell(value.extent)}{_under(value.mask)}"
         case Dot():
             linked = {"added to": value.addend, "rescaled by": value.peak}
             notes = "".join(f", {how} %{other}" for how, other in linked.items() if other is not None)

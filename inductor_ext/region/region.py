@@ -26,7 +26,7 @@ from inductor_ext.region.values import (
     symbols_in,
 )
 
-Kind = Literal["matmul", "reduction", "copy"]
+Kind = Literal["matmul", "attention", "reduction", "copy"]
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Region:
     @property
     def matmuls_side_by_side(self) -> int:
         """Each has columns of its own."""
-        return len({store.axes[1:] for store in self.stores} - {()}) if self.dots else 0
+        return len({store.axes[1:] for store in self.stores} & {(dot.columns,) for dot in self.dots.values()})
 
     @property
     def is_split(self) -> bool:
@@ -152,6 +152,13 @@ class Region:
 
 def roots_of(stores: Iterable[Store]) -> list[int]:
     return [arg for store in stores for arg in store.args]
+
+
+def with_stores(region: Region, stores: Sequence[Store]) -> Region:
+    """With these stores alone, and only their outputs."""
+    kept = list(dict.fromkeys(store.output for store in stores))
+    renumbered = tuple(replace(store, output=kept.index(store.output)) for store in stores)
+    return replace(region, outputs=tuple(region.outputs[old] for old in kept), stores=renumbered)
 
 
 def without_dead_values(region: Region) -> Region:

@@ -95,6 +95,8 @@ class Subscript(_HasArgs):
     mask: Mask
     args: tuple[int, ...]
     dtype: DType = INT64
+    clamped: bool = False
+    """Any value is allowed, and counts as the nearest one in that range."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from inductor_ext.report.records import (
     printable,
 )
 from inductor_ext.strategies import Schedule
+from schedules.attention_tiles import AttentionSchedule
 from schedules.matmul import MatmulSchedule
 from schedules.reduction import ReductionSchedule
 
@@ -89,7 +90,7 @@ def _wrapped(text: str, indent: str = "") -> Iterator[str]:
 
 
 def _tile(schedule: Schedule) -> str:
-    if isinstance(schedule, MatmulSchedule):
+    if isinstance(schedule, MatmulSchedule | AttentionSchedule):
         return f"{schedule.tile.block_m}x{schedule.tile.block_n}x{schedule.tile.block_k}"
     if isinstance(schedule, ReductionSchedule):
         return f"{schedule.rows_per_block}x{schedule.block_columns * schedule.slices}"

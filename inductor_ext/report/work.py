@@ -10,7 +10,6 @@ from sympy import Expr, Symbol
 from inductor_ext.region.notation import evaluate
 from inductor_ext.region.region import Region, Tensor
 from inductor_ext.region.values import Apply, Load, Reduce, Store
-from inductor_ext.transforms.problems import describe_matmul
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,14 @@ def work_of(region: Region, sizes: tuple[int, ...]) -> Work:
     if not region.dots:
         ops = (value for value in region.values if isinstance(value, Apply | Reduce))
         return Work(sum(counter.points(counter.axes(x.args)) for x in ops), counter.moved_bytes(), "float32")
-    problem = describe_matmul(region, sizes)
+    *_, last = region.dots.values()
     return Work(
         sum(
             2 * counter.points({*region.outer, dot.rows, dot.columns, dot.axis})
             for dot in region.dots.values()
         ),
         counter.moved_bytes(),
-        "tf32" if problem.tf32 and problem.dtype == "float32" else problem.dtype,
+        "tf32" if last.tf32 else region.values[last.left].dtype.name,
     )
 
 

@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sympy import Expr, Symbol
+from sympy import Expr, Symbol, sign
 
-from inductor_ext.region.index import Mask, Within, expand
+from inductor_ext.region.index import Mask, Quotient, Within, expand
 from inductor_ext.region.notation import spell
 from inductor_ext.region.printer import names
 from inductor_ext.region.region import Region, roots_of
@@ -44,6 +44,8 @@ class Loop:
     stores: tuple[Store, ...]
     mask: Mask
     """The conditions under which it does anything."""
+    bounding: Mask
+    """Those of them that give its starts and its ends."""
     starts: tuple[Expr, ...]
     ends: tuple[Expr, ...]
     """For one row, the loop does nothing before any of the starts, or from any of the ends on."""
@@ -164,9 +166,18 @@ def _loop(
 
     parts: list[Any] = [*(region.values[position] for position in carried), *stores]
     shared = [each for each in parts[0].mask if all(each in part.mask for part in parts)]
-    ranges = [found for each in shared if (found := _range(region, each, axis, bound))]
-    starts, ends = (tuple(each[side] for each in ranges) for side in (0, 1))
-    return Loop(axis, dots, tuple(statistics.values()), inner, last_stores, tuple(shared), starts, ends)
+    ranges = {each: found for each in shared if (found := _range(region, each, axis, bound))}
+    starts, ends = (tuple(each[side] for each in ranges.values()) for side in (0, 1))
+    contents = dots, tuple(statistics.values()), inner, last_stores
+    return Loop(axis, *contents, tuple(shared), tuple(ranges), starts, ends)
+
+
+def direction(expr: Expr, rows: Symbol) -> int | None:
+    """1 if an index never falls from one row to the next, -1 if it never rises, and 0 if it stays."""
+    slope, moving = expand(expr).as_independent(rows, as_Add=True)[1].as_coeff_Mul()
+    if isinstance(moving, Quotient) and moving.args[1].is_Integer:
+        moving = moving.args[0]
+    return int(sign(slope)) if moving == rows or slope == 0 else None
 
 
 def _range(region: Region, condition: Within, axis: Symbol, bound: set[Symbol]) -> tuple[Expr, Expr] | None:
@@ -174,20 +185,20 @@ def _range(region: Region, condition: Within, axis: Symbol, bound: set[Symbol]) 
 
     0 <= m - j < 128  ->  from m - 127 up to m + 1
     """
-    sign, outer = condition.index.coeff(axis), bound.intersection(region.outer)
-    rest = expand(condition.index - sign * axis)
+    slope, outer = condition.index.coeff(axis), bound.intersection(region.outer)
+    rest = expand(condition.index - slope * axis)
     loaded = {
         value.name
         for value, span in zip(region.values, region.spans, strict=True)
         if isinstance(value, Subscript) and span <= outer
     }
-    slope = rest.coeff(region.rows) if region.rows in bound else 0
-    same_for_the_tile = expand(rest - slope * region.rows).free_symbols | condition.extent.free_symbols
-    moves = slope != 0 or not loaded.isdisjoint(same_for_the_tile)
-    is_known = same_for_the_tile <= {*loaded, *outer, *region.size_symbols} and expand(slope).is_Integer
-    if sign not in (1, -1) or not (moves and is_known):
+    follows_rows = region.rows in bound and direction(rest, region.rows)
+    same_for_the_tile = rest.free_symbols - {region.rows} if follows_rows else rest.free_symbols
+    same_for_the_tile |= condition.extent.free_symbols
+    moves = follows_rows or not loaded.isdisjoint(same_for_the_tile)
+    if slope not in (1, -1) or not (moves and same_for_the_tile <= {*loaded, *outer, *region.size_symbols}):
         return None
-    first = -rest if sign == 1 else rest - condition.extent + 1
+    first = -rest if slope == 1 else rest - condition.extent + 1
     return expand(first), expand(first + condition.extent)
 
 

@@ -11,7 +11,7 @@ from inductor_ext.errors import Unsupported
 from inductor_ext.region.candidate import Candidate, Handle
 from inductor_ext.region.dtypes import FLOAT16, FLOAT32
 from inductor_ext.region.index import ONE, Within, expand
-from inductor_ext.region.region import Axis, Region, Tensor
+from inductor_ext.region.region import Axis, Region, Tensor, roots_of, with_stores
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import (
     Apply,
@@ -36,10 +36,15 @@ from inductor_ext.transforms.rewrites import (
 from inductor_ext.transforms.rows import rows_of
 
 
-def inlined(norm: Candidate[Handle], result: Handle, consumer: Candidate[Handle]) -> Candidate[Handle]:
+def inlined(
+    norm: Candidate[Handle], result: Handle, consumer: Candidate[Handle], output: int = 0
+) -> Candidate[Handle]:
     """Compute a reduction's result where a matmul loads it. Each operation and rounding stays as it was.
 
     y = norm(x); y @ w  ->  one kernel that reads its rows of x for the statistics, and again for the product
+
+    `result` is the reduction's output number `output`. Its others, such as the sum of a residual stream,
+    are stored from the loop that reads the rows, and become the matmul's last outputs.
     """
     whole, first = Composition[Handle](), next(iter(consumer.region.dots.values()))
     rows = whole.adopt(norm, {norm.region.rows: first.rows, rows_of(norm.region).axis: first.axis})
@@ -47,9 +52,15 @@ def inlined(norm: Candidate[Handle], result: Handle, consumer: Candidate[Handle]
     is_simple = not any(
         isinstance(x, Subscript) or (isinstance(x, Reduce) and len(x.elements) > 1) for x in rows.values
     )
-    if not (is_simple and len(rows.stores) == 1 and set(rows.axes) <= set(matmul.axes) and not matmul.outer):
+    stored_once = [store.output for store in rows.stores] == list(range(len(rows.outputs)))
+    if not (is_simple and stored_once and set(rows.axes) <= set(matmul.axes) and not matmul.outer):
         raise Unsupported("the reduction's rows are not the matmul's")
-    whole.include(matmul, {result: rows.stores[0].renumbered(whole.scalars.include(rows.values))})
+    others = [store for store in rows.stores if store.output != output]
+    behind = (rows.values[x] for x in rows.needed_for(roots_of(others)))
+    if any(map(is_accumulation, behind)) or any(len(store.axes) != 2 for store in others):
+        raise Unsupported("it also stores another result that needs its statistics")
+    whole.include(matmul, {result: rows.stores[output].renumbered(whole.scalars.include(rows.values))})
+    whole.include(with_stores(rows, others))
     return whole.candidate(matmul)
 
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from sympy import Symbol
 
+from inductor_ext.region.combiners import relative_exp
 from inductor_ext.region.dtypes import DType
 from inductor_ext.region.region import Region
 from inductor_ext.region.scalars import Scalars
-from inductor_ext.region.values import Apply, Cast, Constant, Position, Reduce, Value
+from inductor_ext.region.values import Apply, Cast, Constant, Dot, Position, Reduce, Value
 from inductor_ext.transforms.rewrites import is_same_along, number_of, operands_of, rewrite, sources_of
 
 
@@ -95,11 +96,9 @@ def _online_softmax(scalars: Scalars, value: Value) -> int | None:
     """
     if not (isinstance(value, Reduce) and value.combiner == "sum"):
         return None
-    match operands_of(scalars, value.elements[0], "exp"):
-        case (exponent,) if difference := operands_of(scalars, exponent, "sub"):
-            x, shift = difference
-        case _:
-            return None
+    if not (found := _shifted_exponential(scalars, value.elements[0])):
+        return None
+    x, shift = found
     if not _is_safe_shift(scalars, shift, _statistic(value, "max", x)):
         return None
     peak, total = (scalars.add(_statistic(value, "online_softmax", x, i)) for i in range(2))
@@ -107,16 +106,101 @@ def _online_softmax(scalars: Scalars, value: Value) -> int | None:
     return scalars.apply("mul", total, rescale)
 
 
+def _shifted_exponential(scalars: Scalars, position: int) -> tuple[int, ...]:
+    """x and c, if a value is exp(x - c)."""
+    exponent = operands_of(scalars, position, "exp")
+    return exponent and operands_of(scalars, exponent[0], "sub")
+
+
+def _carried_product(scalars: Scalars, value: Value) -> int | None:
+    """dot(exp(x - c) / s, v)  ->  dot(exp(x - peak), v) * exp(peak - c) / s, where c follows from max(x)
+
+    Whatever scales or zeroes a whole row moves behind the product, across any casts.
+    """
+    if not isinstance(value, Dot) or value.addend is not None:
+        return None
+    weights, roundings, row_steps = value.left, [], []
+    while not (found := _shifted_exponential(scalars, weights)):
+        step = scalars.values[weights]
+        if isinstance(step, Cast) and step.dtype.is_float:
+            roundings.append(step.dtype)
+            [weights] = step.args
+        elif isinstance(step, Apply) and (slot := _scaled_slot(scalars, step, value.axis)) is not None:
+            row_steps.append((step, slot))
+            weights = step.args[slot]
+        else:
+            return None
+    x, shift = found
+    maximum = Reduce(value.dtype, "max", (x,), value.mask, value.axis)
+    if not _is_safe_shift(scalars, shift, maximum):
+        return None
+    peak = scalars.add(_statistic(maximum, "online_softmax", x))
+    weights = relative_exp(scalars.apply, x, peak)
+    for dtype in reversed(roundings):
+        weights = scalars.cast(weights, dtype)
+    product = scalars.add(replace(value, left=weights, peak=peak))
+    product = scalars.apply("mul", product, scalars.apply("exp", scalars.apply("sub", peak, shift)))
+    for step, slot in reversed(row_steps):
+        product = scalars.apply(step.op, *step.args[:slot], product, *step.args[slot + 1 :])
+    return product
+
+
+def _scaled_slot(scalars: Scalars, step: Apply, axis: Symbol) -> int | None:
+    """Which operand an op multiplies by one factor all along an axis, if it does that."""
+    varying = [slot for slot, arg in enumerate(step.args) if not is_same_along(scalars, arg, axis)]
+    match step.op, varying:
+        case ("mul", [slot]) | ("div", [0 as slot]):
+            return slot
+        case "where", [1 | 2 as slot] if number_of(scalars, step.args[3 - slot]) == 0:
+            return slot
+    return None
+
+
+def _shifted_once(scalars: Scalars, value: Value) -> int | None:
+    """y - max(y)  ->  y, where y = x - max(x), as when scores are stabilised by hand before a softmax"""
+
+    def less_its_maximum(x: int, shift: int) -> bool:
+        peak = scalars.values[shift]
+        return isinstance(peak, Reduce) and (peak.combiner, peak.elements) == ("max", (x,))
+
+    if not (isinstance(value, Apply) and value.op == "sub" and less_its_maximum(*value.args)):
+        return None
+    earlier = operands_of(scalars, value.args[0], "sub")
+    return value.args[0] if earlier and less_its_maximum(*earlier) else None
+
+
+def _any_above_minus_infinity(scalars: Scalars, value: Value) -> int | None:
+    """any(not x == -inf)  ->  max(x) != -inf, which is how torch looks for a row with no key"""
+    if not (isinstance(value, Reduce) and value.combiner == "any"):
+        return None
+    truth = scalars.values[value.elements[0]]
+    negated = isinstance(truth, Cast) and operands_of(scalars, truth.args[0], "logical_not")
+    match negated and operands_of(scalars, negated[0], "eq"):
+        case (x, lowest) if number_of(scalars, lowest) == -math.inf:
+            maximum = scalars.add(replace(_statistic(value, "max", x), dtype=scalars.dtype(x)))
+            return scalars.cast(scalars.apply("ne", maximum, lowest), value.dtype)
+    return None
+
+
 @functools.lru_cache(maxsize=4096)
 def in_fewest_passes(region: Region) -> Region:
     """For a row that is streamed: compute statistics that wait for each other in one pass, online."""
     if region.invariant:
         return region  # An online statistic is gathered by thread, so its order follows the layout.
-    region = rewrite(region, _welford, _online_softmax)
+    return _with_shared_peaks(rewrite(region, _welford, _online_softmax))
+
+
+def with_carried_softmax(region: Region) -> Region:
+    """Let a product of a softmax run in the same pass as the softmax's maximum and sum."""
+    rules = _shifted_once, _any_above_minus_infinity, _online_softmax, _carried_product
+    return _with_shared_peaks(rewrite(region, *rules))
+
+
+def _with_shared_peaks(region: Region) -> Region:
+    """A maximum is the first field of the online state, where there is one."""
     known = set(region.values)
 
     def shared(value: Value) -> Value:
-        """A maximum is the first field of the online state, where there is one."""
         if isinstance(value, Reduce) and value.combiner == "max":
             return online if (online := replace(value, combiner="online_softmax")) in known else value
         return value

@@ -5,20 +5,27 @@ import functools
 import math
 from collections.abc import Iterable
 
+import numpy as np
 from sympy import Symbol
 
 from inductor_ext.region.index import Remainder
 from inductor_ext.region.notation import evaluate
+from inductor_ext.region.ops import OPS
 from inductor_ext.region.region import Region, Tensor, roots_of
-from inductor_ext.region.values import Apply, Dot, Load, Reduce, Store, group_width
+from inductor_ext.region.values import Apply, Dot, Load, Reduce, Store, Subscript, group_width
 from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
 from inductor_ext.transforms.online import in_fewest_passes
 from inductor_ext.transforms.rows import rows_of
+from schedules.attention_tiles import FusedAttention
 from schedules.copy import Copy
 from schedules.invariant import NOMINAL_ROWS
 from schedules.matmul import Epilogue, Matmul, Prologue
 from schedules.reduction import SHORTEST_PEELED_ROW, Reduction
 from schedules.units import next_power_of_two
+
+_LIBRARY_OPERATIONS = 20
+"""What a call of libdevice, such as `tanh`, counts as."""
+_SAMPLED_ROWS = 33
 
 
 def extents(region: Region, sizes: tuple[int, ...], rounded: bool) -> dict[Symbol, int]:
@@ -189,6 +196,48 @@ def _elements(tensor: Tensor) -> float:
     """Unlimited if the size is dynamic, so that all sizes up to a power of two are described alike."""
     static = all(extent.is_Integer for extent in tensor.shape)
     return math.prod(map(int, tensor.shape)) if static else math.inf
+
+
+@functools.lru_cache(maxsize=4096)
+def describe_attention(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> FusedAttention:
+    extent, [branch] = extents(region, sizes, rounded), nest_of(region)
+    scores, mixed = region.dots.values()
+    on_scores = [
+        region.values[x]
+        for x in region.needed_for([mixed.left], through_accumulations=False)
+        if mixed.axis in region.spans[x]
+    ]
+    streamed = (_streamed(region, dot.right, dot.columns, dot.axis) for dot in (scores, mixed))
+    return FusedAttention(
+        _batch(region, extent),
+        extent[region.rows],
+        extent[mixed.axis],
+        extent[scores.axis],
+        extent[mixed.columns],
+        region.values[mixed.left].dtype.name,
+        mixed.tf32,
+        1 if rounded and sizes else _visited_share(region, sizes, branch.loops[0]),
+        sum(_operations(value) for value in on_scores if isinstance(value, Apply)),
+        sum(x.dtype.bytes() for x in on_scores if isinstance(x, Load) and x.address.has(region.rows)),
+        min(load.dtype.bytes(vector_width(region, load, tuple(axes))) for load, *axes in streamed),
+    )
+
+
+def _operations(value: Apply) -> int:
+    return _LIBRARY_OPERATIONS if OPS[value.op].calls_library else 1
+
+
+def _visited_share(region: Region, sizes: tuple[int, ...], loop: Loop) -> float:
+    """For the average row. A bound that is loaded is taken to exclude nothing."""
+    extent = extents(region, sizes, rounded=False)
+    rows = np.linspace(0, extent[region.rows] - 1, _SAMPLED_ROWS).astype(np.int64)
+    at = region.bind(sizes) | dict.fromkeys(region.outer, 0) | {region.rows: rows}
+    loaded = [value.name for value in region.values if isinstance(value, Subscript)]
+    start, stop = 0 * rows, 0 * rows + extent[loop.axis]
+    for first, end in zip(loop.starts, loop.ends, strict=True):
+        if not first.has(*loaded):
+            start, stop = np.maximum(start, evaluate(first, at)), np.minimum(stop, evaluate(end, at))
+    return float(np.maximum(stop - start, 0).mean()) / extent[loop.axis]
 
 
 def describe_tiles(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Copy:

@@ -7,14 +7,13 @@ fixed order, so that the same call gives the same bits.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from sympy import Expr, Integer, Symbol
 
-from inductor_ext.errors import Unsupported
-from inductor_ext.region.combiners import COMBINERS
+from inductor_ext.region.combiners import COMBINERS, relative_exp
 from inductor_ext.region.index import ONE, Space, Within, ceiling, contiguous_strides, expand, product
-from inductor_ext.region.region import Axis, Region, Tensor, without_dead_values
+from inductor_ext.region.region import Axis, Region, Tensor, with_stores, without_dead_values
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import (
     Dot,
@@ -93,11 +92,9 @@ def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
     a @ b + c   ->  the product of each piece;      add them up, and add c
     """
     along = _accumulations_along(region, axis)
-    if any(dot.peak is not None for position, dot in region.dots.items() if position in along):
-        raise Unsupported("the pieces of a product that follows a running maximum cannot be merged")
     early = [x for x in region.stores if axis in x.axes and along.isdisjoint(region.needed_for(x.args))]
     late = [store for store in region.stores if store not in early]
-    first, part = _with_stores(region, early), region.fresh_axis("part")
+    first, part = with_stores(region, early), region.fresh_axis("part")
     whole = Space(region.extents | {part: Integer(pieces.count)})
     partials: dict[Value, tuple[Tensor, Expr]] = {}
     scalars = Scalars()
@@ -107,16 +104,25 @@ def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
         nonlocal first
         axes = (region.rows, state.columns) if isinstance(state, Dot) else (region.rows,)
         if state not in partials:
-            first = _also_storing(first, state, axes)
+            first = _also_storing(first, state, region.outer, axes)
             partials[state] = pieces.stacked(first.outputs[-1], first.stores[-1].address, part)
         position, address = len(region.inputs) + list(partials).index(state), partials[state][1]
         mask = whole.edges((part, *axes) if piece == part else axes)
         return scalars.add(Load(state.dtype, position, expand(address.xreplace({part: piece})), mask))
 
-    def merged(position: int, _: Value) -> int | None:
+    def share(dot: Dot, piece: int, peak: int | None) -> int:
+        """One piece's product, brought from the scale of its own maximum to that of the whole row."""
+        product = load(dot, Integer(piece))
+        if dot.peak is None:
+            return product
+        own_peak = load(cast(Reduce, region.values[dot.peak]), Integer(piece))
+        return scalars.apply("mul", product, relative_exp(scalars.apply, own_peak, peak))
+
+    def merged(position: int, renumbered: Value) -> int | None:
         match value := region.values[position]:
             case Dot() if position in along:  # A tile has no third axis, so the pieces are added one by one.
-                shares = (load(value, Integer(piece)) for piece in range(pieces.count))
+                peak = cast(Dot, renumbered).peak
+                shares = (share(value, piece, peak) for piece in range(pieces.count))
                 return functools.reduce(functools.partial(scalars.apply, "add"), shares)
             case Reduce() if position in along:
                 fields = tuple(load(field, part) for field in _fields(region, value))
@@ -129,13 +135,13 @@ def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
     revisits = any(axis in store.axes for store in late)
     second = replace(
         region,
-        kind="reduction",
+        kind="reduction" if region.kind == "matmul" else region.kind,
         axes=tuple(Axis(*each) for each in whole.extents.items() if revisits or each[0] != axis),
         inputs=(*region.inputs, *(tensor for tensor, _ in partials.values())),
         values=tuple(scalars.values),
         in_tiles=bool(region.dots),
     )
-    second = without_dead_values(_with_stores(second, [store.renumbered(moved) for store in late]))
+    second = without_dead_values(with_stores(second, [store.renumbered(moved) for store in late]))
     second = split(second, axis, pieces) if revisits else second
     return TwoStages(split(first, axis, pieces), second, [store.output for store in early])
 
@@ -145,30 +151,20 @@ def _accumulations_along(region: Region, axis: Symbol) -> set[int]:
     return {position for loop in loops for position in loop.results}
 
 
-def _also_storing(region: Region, value: Value, axes: tuple[Symbol, ...]) -> Region:
+def _also_storing(region: Region, value: Value, outer: Sequence[Symbol], axes: tuple[Symbol, ...]) -> Region:
     """With one more value, in a dense output of its own."""
-    space = Space({axis: region.extents[axis] for axis in (*region.outer, *axes)})
+    space = Space({axis: region.extents[axis] for axis in (*outer, *axes)})
     tensor = Tensor(value.dtype, shape := tuple(space.extents.values()), contiguous_strides(shape))
     address = space.linearize(space.index, tensor.strides)
-    store = Store(len(region.outputs), len(region.values), axes, address, space.edges(axes))
-    return replace(
-        region,
-        outputs=(*region.outputs, tensor),
-        values=(*region.values, value),
-        stores=(*region.stores, store),
-    )
+    values = region.values if value in region.values else (*region.values, value)
+    store = Store(len(region.outputs), values.index(value), axes, address, space.edges(axes))
+    return replace(region, outputs=(*region.outputs, tensor), values=values, stores=(*region.stores, store))
 
 
 def _fields(region: Region, reduce: Reduce) -> list[Reduce]:
     count = len(COMBINERS[reduce.combiner].identity(reduce.dtype))
     elements = reduce.elements * (count // len(reduce.elements))
     return [replace(reduce, field=i, dtype=region.values[x].dtype) for i, x in enumerate(elements)]
-
-
-def _with_stores(region: Region, stores: Sequence[Store]) -> Region:
-    kept = list(dict.fromkeys(store.output for store in stores))
-    renumbered = tuple(replace(store, output=kept.index(store.output)) for store in stores)
-    return replace(region, outputs=tuple(region.outputs[old] for old in kept), stores=renumbered)
 
 
 def can_split_product(region: Region) -> bool:

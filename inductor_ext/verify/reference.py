@@ -80,7 +80,8 @@ class Reference:
             case Inside():
                 return _at_subscripts(self.inside(value.mask), args)
             case Subscript():
-                self._names[value.name] = args[0].centre
+                index, last = args[0].centre, self.index(value.extent) - 1
+                self._names[value.name] = index.clamp(self._origin, last) if value.clamped else index
                 return args[0]
             case Cast():
                 return balls.cast(args[0], dtype)

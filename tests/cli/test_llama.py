@@ -13,14 +13,15 @@ def toy():
 
 @pytest.mark.core
 @pytest.mark.numerical
-def test_with_claim_all_every_linear_layer_of_the_toy_runs_in_our_kernels():
+def test_with_claim_all_every_linear_layer_and_attention_of_the_toy_runs_in_our_kernels():
     model, tokens = toy()
     with launches() as seen:
         logits = compiled(model)(tokens)
     linear_layers = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
-    assert sum(len(spec.region.dots) for spec in seen) == linear_layers == 22
-    # The first norm reads the embedding. Each layer has four launches beside attention.
-    assert [spec.region.kind for spec in seen] == ["reduction"] + ["matmul"] * 13
+    assert sum(len(spec.region.dots) for spec in seen if spec.region.kind == "matmul") == linear_layers == 22
+    # The first norm reads the embedding. The others are folded.
+    layer = ["matmul", "attention", "matmul", "matmul", "matmul"]
+    assert [spec.region.kind for spec in seen] == ["reduction", *layer * 3, "matmul"]
     assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
 
 
@@ -29,7 +30,7 @@ def test_by_default_q_k_v_gate_and_up_of_each_of_the_toys_layers_run_in_our_kern
     model, tokens = toy()
     with launches() as seen:
         logits = compiled(model, claim="faster")(tokens)
-    products = [len(spec.region.dots) for spec in seen]
+    products = [len(spec.region.dots) for spec in seen if spec.region.kind == "matmul"]
     assert products.count(3) == products.count(2) == llama.SIZES["toy"].layers
     assert_accurate(logits, model(tokens), accuracy.in_float64(model, (tokens,)))
 

@@ -169,6 +169,38 @@ class _Writer:
                 }
                 self.let(forms[form])
 
+    def attention(self, x):
+        """`x` is the queries. Some spellings miss being attention by a little."""
+        _require(len(x.shape) >= 2 and x.dtype in _FLOATS and all(x.shape))
+        (*heads, queries, width), keys = x.shape, self.pick((self.size(), self.size(), 70, 300))
+        group = self.pick([each for each in (1, 2, 3, 4) if heads and heads[-1] % each == 0] or [1])
+        heads[-1:] = [each // group for each in heads[-1:]]
+        k = self.weight(x, *heads, keys, width)
+        v = self.input((*heads, keys, self.pick((width, width, self.size()))), x.dtype)
+        row, key = f"torch.arange({x}.shape[-2])[:, None]", f"torch.arange({k}.shape[-2])[None]"
+        loaded = self.input(self.pick(((), (*x.shape[:-2], 1, 1))), torch.int64, below=keys + 2)
+        tests = (
+            *(
+                f"({key} <= {row} + {self.pick((0, 2, -1, 60))})",
+                f"({row} - {key} < {self.pick((1, 5, 20))})",
+            ),
+            *(f"({key} < {loaded})", f"~({key} > {row} + {loaded})", f"({key} + 9 >= {loaded} - {row})"),
+            *(f"({key} % 3 != 1)", f"({self.input((queries, keys), torch.int8)} < 3)"),
+        )
+        kept = self.pick((" & ", " & ", " | ")).join(self.rng.sample(tests, self.pick((1, 1, 2))))
+        k, v = (f"{each}.repeat_interleave({group}, -3)" if group > 1 else f"{each}" for each in (k, v))
+        if self.chance(0.45):
+            how = self.pick(("", ", is_causal=True", f", {kept}", f", {kept}, scale=0.5"))
+            shaped = ("{}[None, None]", "{}[None]", "{}", "{}[0]")[len(x.shape) - 2].format
+            self.let(f"F.scaled_dot_product_attention({shaped(x)}, {shaped(k)}, {shaped(v)}{how})")
+            return
+        scores = f"({x} @ {k}.mT{self.pick(('', ' * 0.5', ' / -2', f' + {self.input((keys,), x.dtype)}'))})"
+        scores += self.pick(("", ".tanh()", f".masked_fill(~({kept}), -torch.inf)", f".where({kept}, -1e4)"))
+        softmax = self.pick(
+            (*[".softmax(-1)"] * 3, f".float().softmax(-1).to({x}.dtype)", ".softmax(-1).tril()")
+        )
+        self.let(f"({scores}{softmax} @ {v}).nan_to_num(3.0)")
+
     def reduction(self, x):
         dim, keep = self.dim(x), self.chance(0.5)
         dims = self.rng.sample(range(len(x.shape)), self.rng.randint(1, len(x.shape)))
@@ -330,6 +362,7 @@ class _Writer:
         dtype = self.pick((torch.int8, *_INTEGERS) if self.chance(0.12) else list(_FLOATS))
         self.values.append(self.input(shape, dtype))
         anchors = (self.matmul, self.matmul, self.siblings, self.reduction, self.reduction, self.norm)
+        anchors += (self.attention,)
         around = (*[self.pointwise] * 4, *[self.view] * 4, self.cast, self.lookup, self.mutation)
         rare = (self.picked_rows, self.write_rows, self.size_as_scalar, self.size_as_scalar)
         for _ in range(self.pick((1, 1, 2) if self.gradients else (1, 2, 2, 3))):

@@ -37,8 +37,8 @@ def test_without_simulate_a_cpu_graph_is_inductors_and_the_log_says_so_once(capl
 
 def test_a_wrapper_in_cpp_gets_no_pass():
     graph = torch.fx.symbolic_trace(layer)
-    assert backend._targets(graph, [torch.ones(2, 2)], Options("h100"), {})
-    assert not backend._targets(graph, [torch.ones(2, 2)], Options("h100"), {"cpp_wrapper": True})
+    assert backend._has_a_target(graph, [torch.ones(2, 2)], Options("h100"), {})
+    assert not backend._has_a_target(graph, [torch.ones(2, 2)], Options("h100"), {"cpp_wrapper": True})
 
 
 @pytest.mark.parametrize(

@@ -85,10 +85,10 @@ def test_one_launch_of_ours_replaces_a_library_call_and_a_pointwise_kernel():
 
 
 @pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.core)])
-def test_attention_is_one_launch_between_ours(masked):
+def test_attention_is_one_launch_between_the_matmuls(masked):
     run = accurate(attention, False, masked, options=ALL)
-    assert kinds(run) == ["ours", "extern", "ours"]
-    assert "attention" in run.launches[1].name
+    assert kinds(run) == ["ours"] * 3
+    assert [launch.spec.region.kind for launch in run.launches] == ["matmul", "attention", "matmul"]
 
 
 def test_attention_is_one_launch_in_the_backward_pass_too():

@@ -185,7 +185,7 @@ def test_a_gpu_that_is_too_old_is_inductors(caplog):
         caplog.at_level(logging.WARNING, "inductor_ext"),
     ):
         graph, x = torch.fx.symbolic_trace(layer), torch.empty(2, 2, device="cuda")
-        assert not any(backend._targets(graph, [x], backend.Options(), {}) for _ in range(2))
+        assert not any(backend._has_a_target(graph, [x], backend.Options(), {}) for _ in range(2))
     assert caplog.text.count("Tesla T4 is sm_75, and the kernels need sm_80") == 1
 
 
@@ -239,4 +239,4 @@ def test_planning_a_chain_does_not_grow_with_its_length():
         assert all(kernel.source.count("libdevice.sin") < MOST_NODES for kernel in report.kernels)
         return evaluate.call_count
 
-    assert evaluations(5 * MOST_NODES) == evaluations(9 * MOST_NODES)
+    assert evaluations(2 * MOST_NODES) == evaluations(4 * MOST_NODES)

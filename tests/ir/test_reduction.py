@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 
 from inductor_ext import explain
 from schedules.target import target_named, targets
@@ -145,7 +146,9 @@ def test_rows_of_odd_length_are_moved_in_vectors_between_a_head_and_a_tail(shape
     kernel = explain(lambda x: x.softmax(-1), (meta(*shape),)).kernels[-1]
     for verb in ("ld", "st"):
         assert re.search(rf"{verb}\.global\S*\.v4\.b32", kernel.assembly)
-        assert len(re.findall(rf"{verb}\.global\S*\.b16", kernel.assembly)) == 1
+        # Triton 3.6 loads the head and the tail once for each of two layouts.
+        twice = verb == "ld" and triton.__version__.startswith("3.6")
+        assert len(re.findall(rf"{verb}\.global\S*\.b16", kernel.assembly)) in (1, 1 + twice)
 
 
 def test_a_row_that_is_read_twice_stays_in_the_cache_until_the_second_time():

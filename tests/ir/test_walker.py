@@ -78,9 +78,12 @@ def test_the_softmax_and_both_products_are_one_pass_over_the_keys():
           store out0""")
 
 
-def test_its_keys_are_not_split_as_if_it_were_a_plain_sum():
-    with pytest.raises(Unsupported, match="running maximum"):
-        in_two_stages(attention()[0].region(), symbol("j"), Pieces(Integer(64), 3))
+@pytest.mark.numerical
+def test_its_keys_can_be_split():
+    sketch, eager, args = attention("causal")
+    stages = in_two_stages(sketch.region(), symbol("j"), Pieces(Integer(64), 3))
+    [got] = run(stages.second, [*args, *run(stages.first, args)])
+    assert_accurate(got, eager(*args), eager(*(x.double() for x in args)))
 
 
 @pytest.mark.core

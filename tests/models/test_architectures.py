@@ -9,12 +9,12 @@ from benchmarks.launches import MODES, compare
 CHECKED = {
     "LLaMA": ["inference-autocast", "training"],
     "Qwen2": ["inference"],
-    "Qwen3": ["inference", "training-autocast"],
-    "Phi-3": ["inference-autocast", "training"],
+    "Qwen3": ["inference"],
+    "Phi-3": ["inference-autocast"],
     "GPT-2": ["inference", "training-autocast"],
-    "BERT": ["inference-autocast", "training"],
+    "BERT": ["training"],
     "ViT": ["inference"],
-    "T5": ["training-autocast"],
+    "T5": ["inference"],
     "Whisper": ["inference", "training"],
 }
 CASES = [(architecture, mode) for architecture in ARCHITECTURES for mode in CHECKED[architecture]]

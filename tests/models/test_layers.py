@@ -7,6 +7,8 @@ import torch
 import transformers
 
 from benchmarks.architectures import randomised
+from inductor_ext import explain
+from inductor_ext.cli.models import Model
 from tests.support import stand_in
 from tests.support.harness import BF16, F16, assert_accurate
 
@@ -68,9 +70,38 @@ def test_a_layer_with_layer_norm_and_a_plain_mlp_takes_at_most_seven():
     assert 0 < launches_of_a_layer(functools.partial(prefill, gpt2, dtype=BF16), "faster") <= 7
 
 
-@pytest.mark.parametrize(("claim", "most"), [("all", 8), ("faster", 10)])
+@pytest.mark.parametrize(("claim", "most"), [("all", 7), ("faster", 7)])
 def test_the_launches_of_a_layer_that_decodes_a_token(claim, most):
     assert 0 < launches_of_a_layer(decode, claim) <= most
+
+
+LARGE = {
+    "1B": (transformers.LlamaConfig, {"hidden_size": 2048, "intermediate_size": 8192}),
+    "4B": (transformers.Qwen3Config, {"hidden_size": 2560, "intermediate_size": 9728, "head_dim": 128}),
+    "8B": (transformers.LlamaConfig, {"hidden_size": 4096, "intermediate_size": 14336}),
+}
+
+
+@pytest.mark.parametrize("size", [pytest.param("1B", marks=pytest.mark.slow), "4B", "8B"])
+def test_a_large_layer_decodes_in_seven_launches_and_copies_no_keys(size, tmp_path):
+    def report(layers):
+        kind, sizes = LARGE[size]
+        config = kind(
+            num_hidden_layers=layers, num_attention_heads=32, num_key_value_heads=8, vocab_size=64, **sizes
+        )
+        config.architectures, config.max_position_embeddings = (
+            [kind.__name__.replace("Config", "ForCausalLM")],
+            4096,
+        )
+        config.save_pretrained(tmp_path)
+        step = Model(str(tmp_path), "bfloat16", tokens=4096, step="decode").build("meta")
+        with torch.no_grad():
+            return explain(step.fn, step.args, step.kwargs)
+
+    two, three = report(2), report(3)
+    assert three.totals.launches - two.totals.launches <= 7
+    assert [kernel.kind for kernel in three.kernels].count("attention") == 2 * 3
+    assert three.totals.peak_bytes < 4096 * 8 * 64
 
 
 @torch.no_grad()
@@ -90,8 +121,8 @@ def record_decoding(layers):
 
 
 def test_a_static_cache_is_written_in_place_and_never_copied():
-    recorded = stand_in.call(record_decoding, 2)
+    recorded = stand_in.call(record_decoding, 3)
     assert_accurate(recorded.result, recorded.eager, recorded.exact)
     outputs = [tensor for each in recorded.launches if each.spec for tensor in each.spec.region.outputs]
-    assert [tensor.shape for tensor in outputs if tensor.in_place] == [CACHE_SHAPE] * 4
+    assert [tensor.shape for tensor in outputs if tensor.in_place] == [CACHE_SHAPE] * 6
     assert CACHE_SHAPE not in [shape for shape, _ in recorded.allocations]

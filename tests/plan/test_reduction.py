@@ -238,3 +238,19 @@ def test_many_reductions_of_one_tensor_make_kernels_of_a_bounded_size():
     few, many = outputs(30), outputs(150)
     assert (sum(few), sum(many)) == (30, 150)
     assert max(few) == max(many) <= 32
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, i: x[i],
+        lambda x, i: x[:, i],
+        lambda x, i: x[i[:, None], i[None, :3]],
+        lambda x, i: x[torch.arange(4, device=x.device) + 1, i.int()],
+    ],
+    ids=["rows", "second dimension", "broadcast", "positions"],
+)
+def test_indexing_by_tensors_joins_the_reduction(pick):
+    x, indices = randn(6, 5, 48), torch.tensor([3, -1, 0, -5], device=DEVICE)
+    [spec] = check(lambda x, i: pick(x, i).sum(-1), x, indices, kinds=["reduction"])
+    assert {len(tensor.shape) for tensor in spec.region.inputs} == {1, 3}

@@ -63,8 +63,18 @@ def run(fn, x):
     return got, {value.combiner for region in regions for value in region.values if isinstance(value, Reduce)}
 
 
-@pytest.mark.parametrize("length", LENGTHS)
-@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, torch.bool], ids=str)
+def case(dtype, length):
+    """The longest rows of 64 bits take most of a minute each."""
+    return pytest.param(
+        dtype, length, marks=[pytest.mark.slow] * (dtype.itemsize == 8 and length == max(LENGTHS))
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length"),
+    [case(x, length) for x in (*FLOATS, *INTEGERS, torch.bool) for length in LENGTHS],
+    ids=str,
+)
 def test_against_eager(dtype, length):
     rows = float_rows if dtype.is_floating_point else integer_rows
     x = rows(length, dtype, torch.Generator().manual_seed(length)).to(DEVICE)

@@ -4,8 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from inductor_ext.region import codec
 
 PROGRAM = """
@@ -19,7 +17,6 @@ torch.compile(layer, backend="inductor_ext", options=options)(torch.ones(16, 16)
 """
 
 
-@pytest.mark.core
 def test_torchs_switches_log_and_dump_our_kernels(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     switches = {"TORCH_LOGS": "+inductor_ext", "TORCH_COMPILE_DEBUG": "1"}

@@ -1,6 +1,9 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.async_compile import AsyncCompile
 
 from inductor_ext import explain
 from tests.support.harness import check, launches, meta, randn, weight
@@ -10,6 +13,14 @@ ALL = {"claim": "all"}
 
 def layer(x, w):
     return (x @ w).relu()
+
+
+@pytest.mark.core
+def test_it_starts_none_of_inductors_compile_workers():
+    """On torch 2.11 a process can hang at exit on workers that have only just started."""
+    with mock.patch.object(AsyncCompile, "process_pool") as pool:
+        assert explain(lambda x: x.softmax(-1), (meta(64, 64),)).inductors_totals.launches == 1
+    pool.assert_not_called()
 
 
 @pytest.mark.core
@@ -83,8 +94,8 @@ def test_a_backward_pass_is_reported_when_it_is_called(device):
 
 def test_attention_on_meta_tensors_stays_whole():
     report = explain(F.scaled_dot_product_attention, [meta(1, 4, 64, 32) for _ in range(3)])
-    assert not report.kernels
-    assert not report.declined
+    assert [kernel.kind for kernel in report.kernels] == ["attention"]
+    assert report.inductors_totals.launches == 1
 
 
 def test_explaining_many_shapes_leaves_a_later_compile_alone():
@@ -106,3 +117,8 @@ def test_explaining_many_shapes_leaves_a_later_compile_alone():
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.core
+def test_a_view_of_a_meta_tensor_is_an_argument_like_any_other():
+    assert explain(torch.mm, (meta(64, 72)[:, :64], meta(64, 64)), options={"claim": "all"}).kernels

@@ -31,7 +31,13 @@ def recorded_on_the_stand_in(architecture, trains, backend):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "trains"), [("LLaMA", False), ("GPT-2", False), ("BERT", False), ("LLaMA", True)]
+    ("architecture", "trains"),
+    [
+        ("LLaMA", False),
+        ("GPT-2", False),
+        pytest.param("BERT", False, marks=pytest.mark.slow),
+        ("LLaMA", True),
+    ],
 )
 def test_launches_and_peak_memory_are_the_stand_ins(architecture, trains):
     report = explain(call_of(architecture, trains), ())

@@ -1,10 +1,11 @@
+import itertools
 import random
 from dataclasses import replace
 
 import pytest
 
 from schedules import Matmul, Tile, footprint, predict_us
-from schedules.fitting import candidates, deduce, fit, shrink
+from schedules.fitting import candidates, deduce, fit, leaves_bandwidth, shrink
 from schedules.matmul import Epilogue, MatmulSchedule, NothingFits
 from schedules.target import UnsupportedChip, target_for, target_named, targets
 
@@ -43,7 +44,11 @@ def test_candidates_are_distinct_ranked_and_repeatable():
     for problem in random_problems(100):
         found = candidates(problem, H100)
         times = [predict_us(problem, schedule.tile, H100) for schedule in found]
-        assert times == sorted(times)
+        idle = [leaves_bandwidth(problem, schedule.tile, H100) for schedule in found]
+        for flag in (False, True):  # Tiles that leave the chip idle are ranked with a handicap.
+            alike = [us for us, is_idle in zip(times, idle, strict=True) if is_idle == flag]
+            assert alike == sorted(alike)
+        assert all(earlier <= 1.1 * later for earlier, later in itertools.combinations(times, 2))
         assert times[-1] < float("inf")
         assert len({schedule.tile for schedule in found}) == len(found) <= 48
         assert found == candidates.__wrapped__(problem, H100)

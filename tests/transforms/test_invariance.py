@@ -130,11 +130,11 @@ def test_results_are_accurate(rows, dtype):
 
 def test_what_is_not_covered_is_named_each_time():
     def fn(x):
-        return F.scaled_dot_product_attention(x, x, x).cumsum(-1).sum(-1)
+        return F.conv2d(x, x[:, :, :1, :1]).cumsum(-1).sum(-1)
 
     for _ in range(2):
         torch._dynamo.reset()
-        with pytest.warns(InvarianceWarning, match="attention.*cumsum"):
+        with pytest.warns(InvarianceWarning, match="convolution.*cumsum"):
             compiled(fn, batch_invariant=True)(randn(1, 2, 16, 32))
 
 

@@ -134,3 +134,30 @@ def test_a_peeled_loop_keeps_the_masks_of_a_concatenated_operand():
         return F.gelu(F.rms_norm(torch.cat([x, y], 1), (101,)) @ w)
 
     check(fn, randn(4, 40, dtype=BF16), randn(4, 61, dtype=BF16), weight(101, 72, BF16))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "dtype", "kinds"),
+    [
+        pytest.param(2, 200, BF16, ["matmul"], marks=pytest.mark.core),
+        (1, 200, F16, ["matmul"]),
+        (3, 16384, BF16, ["matmul", "reduction"]),
+    ],
+)
+def test_with_few_rows_the_matmul_also_stores_the_residuals_sum(rows, width, dtype, kinds):
+    def fn(x, y, g, w, v):
+        hidden = x + y
+        normed = rms_norm(hidden, g)
+        return normed @ w, normed @ v, hidden
+
+    x, g, w = arguments(dtype, rows, width)
+    check(fn, x, randn(rows, width, dtype=dtype), g, w, weight(width, 72, dtype), kinds=kinds, verify=True)
+
+
+def test_a_residual_that_the_matmul_needs_keeps_its_own_launch():
+    def fn(x, y, g, w):
+        hidden = x + y
+        return rms_norm(hidden, g) @ w + hidden.flip(1), hidden
+
+    x, g, _ = arguments(BF16, 2, 64)
+    check(fn, x, randn(2, 64, dtype=BF16), g, weight(64, 64, BF16), kinds=["reduction", "matmul"])

@@ -78,7 +78,7 @@ def test_only_the_first_call_is_checked(verified):
     assert len(verified) == 1
 
 
-@pytest.mark.parametrize("box", [256, 1 << 22])
+@pytest.mark.parametrize("box", [1024, 1 << 22])
 @pytest.mark.parametrize("name", ["gelu", "rotary", "head norm", "softmax", "layer norm"])
 def test_one_element_that_is_a_thousandth_off_is_caught(name, box, monkeypatch):
     def with_a_fault(kernel_name, region, launch, tensors, sizes):

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import operand_dtype, operands_of
-from inductor_ext.fx.nodes import fake
+from inductor_ext.fx.nodes import fake, op_name
 from inductor_ext.fx.placement import BATCH, K, M, N
 from inductor_ext.fx.pointwise import is_pointwise
 from inductor_ext.fx.products import Operand, Product, ProductTranslator
@@ -131,7 +131,8 @@ class MatmulSite:
     def left_out(self) -> list[tuple[Node, str]]:
         """The readers that Inductor would have fused with a pointwise kernel, and why each is no member."""
         readers = {user for node in self.members for user in node.users} - self.members.keys()
-        fusable = filter(inductor_would_inline, sorted(readers))
+        # The `copy_` after a write in place does nothing.
+        fusable = (x for x in sorted(readers) if inductor_would_inline(x) and not _ends_a_write(x))
         return [(last, self.epilogue.why_not(user)) for user in fusable for last in final_readers([user])]
 
     def unfused(self, problem: Matmul, inputs: Collection[Node], prologue: Collection[Node]) -> Unfused:
@@ -139,3 +140,7 @@ class MatmulSite:
         boundary = Boundary(self.members, inputs, self.outputs, self._fusion.computable)
         computed = {self._operand(operand).base for operand in self.operands}.intersection(prologue)
         return boundary.saved(self.anchors, computed, problem) - boundary.added()
+
+
+def _ends_a_write(node: Node) -> bool:
+    return op_name(node) == "copy_" and op_name(node.all_input_nodes[-1]) == "index_put"

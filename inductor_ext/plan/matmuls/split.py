@@ -27,7 +27,11 @@ def split_products(workspace: Workspace) -> None:
             stages = in_two_stages(candidate.region, axis, pieces)
             first = candidate.with_region(stages.first)
             with workspace.attempt():
-                partials = workspace.launch([node], first, None, node.meta[INDUCTORS_US], launch.priced_as)
+                results = workspace.launch([node], first, None, node.meta[INDUCTORS_US], launch.priced_as)
+                # What the loop along K stores comes last among a matmul's outputs.
+                early, partials = dict(zip(stages.early, results, strict=False)), results[len(stages.early) :]
+                if stored := [user for user in node.users if user.args[1] in early]:
+                    workspace.surgeon.replace(stored, [early[cast(int, user.args[1])] for user in stored])
                 _finish(workspace, node, candidate.with_region(stages.second, *partials))
 
 

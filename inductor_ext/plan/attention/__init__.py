@@ -1,0 +1,1 @@
+"""Find attention in the graph, and decide who runs it."""
