@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.cases import attention, chains, matmuls, reductions
+from benchmarks.cases import attention, chains, finetuning, matmuls, reductions
 from benchmarks.cases.models import decoding, prefill, training
 from inductor_ext.calibrate import cases as calibration
 from inductor_ext.cli.llama import SIZES, Config
@@ -103,6 +103,11 @@ PARTS = {
     "llama-long": Part((prefill("135m", 2048),), (prefill("tiny", 6, _TINY),), models=True),
     "llama-8b": Part((prefill("8b", 512), prefill("8b", 2048)), (prefill("tiny", 7, _TINY),), models=True),
     "training": Part((training("135m", 1024, _FEW_LAYERS),), (training("tiny", 4, _TINY),), models=True),
+    "heads": Part(
+        finetuning.HEADS,
+        (finetuning.scoring(4, 16, 300), finetuning.head(4, 16, 300, False, chunk_loss=True)),
+    ),
+    "lora": Part((finetuning.lora("1b", 2048),), (finetuning.lora("tiny", 4, _TINY),), models=True),
     "sums": Part(
         reductions.sweep(programs.row_sum, programs.residual_norm),
         (reduction(programs.residual_norm, 4, 64, "on-chip"),),
@@ -122,7 +127,7 @@ NAMES = (FORMS, NUMERICS, SANITISER, *PARTS, MAX_AUTOTUNE)
 
 _LIKE_ANOTHER = (
     *("skinny", "tma", "norms", "attention", "sums", "norm-backward"),
-    *("llama-1b", "llama-long", "llama-8b"),
+    *("llama-1b", "llama-long", "llama-8b", "heads", "lora"),
 )
 REHEARSED = tuple(name for name in NAMES if name not in _LIKE_ANOTHER)
 """Each tiny case costs seconds, so the others are rehearsed only when they are named."""

@@ -26,7 +26,8 @@ def _tagged(tag):
 
 def _has_default_options(record):
     return not any(
-        tag in ("launches", "barriers") or tag.startswith(("gluon", "tma")) for tag in record["tags"]
+        tag in ("launches", "barriers") or tag.startswith(("gluon", "tma", "chunked"))
+        for tag in record["tags"]
     )
 
 
@@ -71,6 +72,7 @@ _MODEL_GOALS = {
     "135m-decoding": 1.6,
     "1b-decoding": 1.2,
     "training": 1.0,
+    "1b-lora": 1.15,
 }
 
 TARGETS = (
@@ -111,6 +113,10 @@ TARGETS = (
     Target(
         "decoding's attention, share of copy bandwidth", _tagged("decoding-attention"), bandwidth_share, 0.8
     ),
+    Target("scoring, over Inductor", _tagged("scoring"), speedup, 1.2),
+    Target("a head and its loss, over Inductor", _tagged("head"), speedup, 1.05),
+    Target("chunk_loss, trained head, over Inductor", _tagged("chunked-head-trained"), speedup, 0.8),
+    Target("chunk_loss, frozen head, over Inductor", _tagged("chunked-head-frozen"), speedup, 0.7),
     Target("default options, over Inductor", _has_default_options, speedup, 0.97, in_every_case=True),
     Target(
         "default options, over max-autotune", _was_autotuned, _over_max_autotune, 1.0, rival="max-autotune"

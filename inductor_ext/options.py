@@ -20,6 +20,7 @@ class Options:
     skip: tuple[str, ...] = ()
     batch_invariant: bool = False
     dependent_launch: bool = True
+    chunk_loss: bool = False
 
     def __post_init__(self) -> None:
         if self.simulate is not None:
@@ -37,8 +38,9 @@ class Options:
                     f"such as 'matmul_bias_gelu_5f3a09c1', not {name!r}"
                 )
         object.__setattr__(self, "skip", tuple(sorted(set(names))))
-        if self.gluon and self.batch_invariant:
-            raise ValueError("the options gluon and batch_invariant cannot be combined")
+        for name in ("gluon", "chunk_loss") if self.batch_invariant else ():
+            if getattr(self, name):
+                raise ValueError(f"the options {name} and batch_invariant cannot be combined")
 
     @property
     def claims_all(self) -> bool:

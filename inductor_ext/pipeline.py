@@ -100,21 +100,27 @@ def _require_a_legal_grid(source: Source, call: Call, chip: Chip) -> None:
 
 
 def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
-    """Under the planned strategy, unless that fails or this launch is unlike the traced one."""
+    """Under the planned strategy, unless that fails or spills, or this launch is unlike the traced one."""
     arguments = variant.arguments(sizes)
     strategies = strategies_for(variant.region, arguments, spec.target, spec.options.gluon)
     if sizes == spec.hints and variant == traced_variant(spec):
         strategies.sort(key=lambda each: each.name != spec.strategy)
-    planned_us = None
+    planned_us, spilling = None, []
     for strategy in strategies:
         problem = strategy.describe(variant.region, arguments, True)
         schedule = strategy.candidates(problem, spec.target)[_rank(spec, variant, strategy, problem)]
         planned_us = planned_us or strategy.estimate(problem, schedule, spec.target).us
         try:
-            return _fitted(spec, variant, arguments, strategy, schedule, planned_us)
+            built = _fitted(spec, variant, arguments, strategy, schedule, planned_us)
         except (Unsupported, BuildError) as error:
             log.debug("%s cannot use %s: %s", spec.name, strategy.name, error)
             last_error = error
+            continue
+        if not built.resources.spill_bytes:
+            return built
+        spilling.append(built)
+    if spilling:
+        return spilling[0]
     raise last_error
 
 

@@ -53,6 +53,7 @@ def _of_a_matmul(region: Region, problem: Matmul, schedule: MatmulSchedule) -> I
         "statistic in a pass": bool(problem.prologue.passes),
         "statistic in the loop": problem.prologue.running > 0,
         "reducing epilogue": problem.reduced_n > 1,
+        "thin product": bool(region.thin_dots),
     }
     yield from (trait for trait, holds in found.items() if holds)
 

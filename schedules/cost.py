@@ -111,7 +111,7 @@ def times_us(work: Work, rates: Rates) -> tuple[float, float]:
 
     finish_us = (
         ending.accesses * rates.epilogue_access_ns + ending.elements * rates.epilogue_element_ns
-    ) / 1e3
+    ) / 1e3 + ending.operations_us
     stored_bytes = (
         ending.moved_bytes * (1 + ending.partial_sectors * rates.partial_sector_cost) + ending.reread_bytes
     )

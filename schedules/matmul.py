@@ -24,6 +24,9 @@ class Epilogue:
     """The largest element among the whole tiles that it loads or stores."""
     vector_elements: int = 8
     """The fewest elements that one of their loads or stores moves at once."""
+    operations: float = 0
+    """Scalar instructions beyond an ordinary epilogue's, for thin products and for reducing the tile."""
+    thin_products: int = 0
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,8 @@ def refusal(problem: Matmul, target: Target, main_loop: MainLoop) -> str | None:
         return "tensor cores have no float32 without TF32"
     if problem.item_bytes[0] != 2 and not all(problem.along_k):
         return "tensor cores transpose only 16-bit operands"
+    if main_loop == "ring" and problem.fused.thin_products:
+        return "a thin product's operands do not come through the ring"
     if min(problem.load_bytes) < VECTOR_BYTES:
         return "an operand is not aligned"
     return None if candidates(problem, target, main_loop) else "its outputs leave no room for the stages"

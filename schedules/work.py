@@ -74,6 +74,8 @@ class Ending(NamedTuple):
     """1 if rows start inside a sector, and otherwise 0."""
     round_trips: float
     reread_bytes: float
+    operations_us: float
+    """At the peak rate of scalar arithmetic."""
 
 
 class Grid(NamedTuple):
@@ -131,7 +133,7 @@ def count(problem: Matmul, tile: Tile, target: Target, main_loop: MainLoop = "po
     grid = _grid(problem, tile, instruction, resident, target)
     if overlaps_tiles(problem, instruction.name, main_loop):
         grid = grid._replace(cold_share=1 / ceil_div(tile.blocks(problem), target.chip.multiprocessors))
-    return Work(a, b, step, _ending(problem, tile, warp_size), grid)
+    return Work(a, b, step, _ending(problem, tile, target), grid)
 
 
 def overlaps_tiles(problem: Matmul, instruction: str, main_loop: MainLoop) -> bool:
@@ -216,7 +218,7 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
         * (block_n + problem.prologue.inner_k)
         * target.chip.multiprocessors
         / (instruction.tflops * 1e6),
-        2 * operations * target.chip.multiprocessors / (target.instructions[-1].tflops * 1e6),
+        _scalar_us(operations, target),
         shared_bytes,
         2 * fma_operands,
         fma_operands * b_along_k,
@@ -233,18 +235,25 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
     )
 
 
-def _ending(problem: Matmul, tile: Tile, warp_size: int) -> Ending:
-    epilogue, elements = problem.fused, tile.block_m * tile.block_n
+def _scalar_us(operations: float, target: Target) -> float:
+    """On one multiprocessor. The slowest of a target's matrix instructions is the scalar multiply-add."""
+    return 2 * operations * target.chip.multiprocessors / (target.instructions[-1].tflops * 1e6)
+
+
+def _ending(problem: Matmul, tile: Tile, target: Target) -> Ending:
+    epilogue, elements, warp_size = problem.fused, tile.block_m * tile.block_n, target.chip.warp_size
     element_bytes = epilogue.read_bytes + epilogue.write_bytes
     access_bytes = min(epilogue.widest_bytes * epilogue.vector_elements, VECTOR_BYTES)
     passes = [row_bytes * min(tile.block_m, problem.m) for row_bytes in problem.prologue.passes]
+    pass_trips = sum(ceil_div(each, _PASS_BYTES_PER_WARP * tile.warps) for each in passes)
     return Ending(
         elements,
         elements * element_bytes / (access_bytes * warp_size),
         problem.product_elements * element_bytes / tile.blocks(problem),
         problem.n * epilogue.widest_bytes % _SECTOR_BYTES > 0,
-        (epilogue.read_bytes > 0) + sum(ceil_div(each, _PASS_BYTES_PER_WARP * tile.warps) for each in passes),
+        (epilogue.read_bytes > 0) + epilogue.thin_products + pass_trips,
         sum(passes),
+        _scalar_us(elements * epilogue.operations, target),
     )
 
 

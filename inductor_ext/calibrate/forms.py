@@ -135,6 +135,18 @@ def _on_a_cache(q: Tensor, k: Tensor, v: Tensor, filled: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, kept, enable_gqa=True)
 
 
+def _adapted(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
+    return (F.linear(x, weight) + F.linear(low, up) * 2).to(x.dtype)
+
+
+def _adapter_inputs(dtype: torch.dtype) -> Inputs:
+    layer, adapter = (
+        _random((2000, 2048), (4096, 2048), dtype=_BF16),
+        _random((2000, 8), (4096, 8), dtype=dtype),
+    )
+    return lambda: (*layer(), *adapter())
+
+
 def _heads(queries: int, keys: int, width: int, *filled: int) -> Inputs:
     """Sixteen heads of queries, on four of keys and values."""
 
@@ -188,6 +200,10 @@ FORMS = (
          ("pointers", "side by side")),
     Form("rotary", _rotary, _random((512, 576), (576, 576), (512, 1, 32), (512, 1, 32)), ("column swap",)),
     Form("cache-write", _cache_write, _cache_inputs, ("scatter",)),
+    Form("thin-product-float32", _adapted, _adapter_inputs(_F32), ("thin product",)),
+    Form("thin-product-bfloat16", _adapted, _adapter_inputs(_BF16), ("thin product",)),
+    Form("scoring", programs.token_losses, programs.head_inputs(2000, 1024, 32000),
+         ("reducing epilogue", "online_softmax")),
     # Attention.
     Form("attention-window", _in_a_window, _heads(2000, 2000, 128), ("keys", "wgmma")),
     Form("attention-short", _in_a_window, _heads(50, 50, 64), ("keys", "mma.sync")),

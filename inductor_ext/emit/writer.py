@@ -233,9 +233,8 @@ class Writer:
         helper = self.helper(f"merge_{label}", map(self.name, op.body.arguments), lines)
         tiles = ", ".join(self.names_of(op))
         tiles = tiles if count == 1 else f"({tiles})"
-        return (
-            f"{self.tl}.reduce({tiles}, {op.attribute}, {helper}{', keep_dims=True' * self.keeps_dims(op)})"
-        )
+        kept = ", keep_dims=True" if self.keeps_dims(op) else ""
+        return f"{self.tl}.reduce({tiles}, {op.attribute}, {helper}{kept})"
 
     def keeps_dims(self, reduce: Op) -> bool:
         """On its way to a scalar, Triton 3.6 would give a 1x1 tile's layout to all that it comes from."""

@@ -16,6 +16,8 @@ from inductor_ext.region.ops import ALIASES, OPS
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Load, Position
 
+FILLS = {"full": "fill_value", "scalar_tensor": "s"}
+"""The ops that make a tensor of one number, and their names for it."""
 _LARGEST_UNROLLED_POWER = 8
 
 
@@ -35,8 +37,8 @@ class Pointwise:
             return self.operand(node.args[0], dtype)
         if name == "convert_element_type":
             return self.scalars.rounded(self.read(next(tensor_inputs(node))), dtype)
-        if name == "full":
-            return self.operand(arguments(node)["fill_value"], dtype, rounds=True)
+        if name in FILLS:
+            return self.operand(arguments(node)[FILLS[name]], dtype, rounds=True)
         if name == "pow" and isinstance(node.args[1], int | float):
             return self._power(self.operand(node.args[0], dtype), node.args[1])
         return self._from_table(node, ALIASES.get(name, name), dtype)

@@ -75,11 +75,11 @@ def inductor_config(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
 
 def _with_our_pass(ours: Options, patches: Mapping[str, Any], breaks: bool = False) -> dict[str, Any]:
     from inductor_ext.inductor.graph_pass import RegionPass
-    from inductor_ext.inductor.joint_pass import with_joint_pass
+    from inductor_ext.inductor.joint_pass import with_joint_passes
 
     # Inductor pads by timing on the device, before our pass can see the graph.
     our_pass = RegionPass(ours, users_passes(patches), breaks)
-    patches = with_joint_pass(patches, ours, functools.partial(device_target, options=ours))
+    patches = with_joint_passes(patches, ours, functools.partial(device_target, options=ours))
     return {"shape_padding": False, **patches, "post_grad_custom_pre_pass": our_pass}
 
 

@@ -60,7 +60,7 @@ def take_regions(
             return _give_up(options, "Triton cannot use its cache or its tools", error)
     for node, launch in workspace.launches.items() if referee else ():
         node.update_arg(0, op.dumps(referee.fastest(launch.spec)[0]))  # type: ignore[union-attr]
-    if workspace.launches:
+    if workspace.has_changes:
         workspace.scratch.commit()
     if options.batch_invariant and (left := uncovered(graph)):
         message = f"batch_invariant does not cover {', '.join(left)}: their bits may depend on the batch"

@@ -1,5 +1,6 @@
-"""The pass that Inductor runs on the joint graph, ahead of its own patterns."""
+"""The passes that Inductor runs on the joint graph, ahead of its own patterns and after them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,23 +12,22 @@ from torch.fx import Graph, GraphModule
 from inductor_ext.inductor.settings import lacks_python_wrapper, source_digest, users_passes, uuids_of
 from inductor_ext.options import Options
 from inductor_ext.plan.attention.shielding import shield, unshield
+from inductor_ext.plan.heads.saving import mark_heads
 from inductor_ext.plan.workspace import TargetOf
 
-_HOOK = "joint_custom_pre_pass"
+_BEFORE, _AFTER = "joint_custom_pre_pass", "joint_custom_post_pass"
 
 
 class JointPass(CustomGraphPass):
-    def __init__(
-        self, options: Options, target_of: TargetOf, earlier: Sequence[Callable[[Graph], Any]]
-    ) -> None:
+    def __init__(self, ours: Callable[[Graph], None], earlier: Sequence[Callable[[Graph], Any]]) -> None:
         """`earlier` are the user's own passes for this hook."""
-        self._options, self._target_of, self._earlier = options, target_of, earlier
+        self._ours, self._earlier = ours, earlier
 
     def __call__(self, graph: Graph) -> None:
         for each in self._earlier:
             each(graph)
         if not lacks_python_wrapper({}):
-            shield(graph, self._target_of, self._options)
+            self._ours(graph)
 
     def uuid(self) -> str | None:
         """The options and the targets are in the key already, through the later pass."""
@@ -35,13 +35,17 @@ class JointPass(CustomGraphPass):
         return repr((source_digest(), theirs)) if all(theirs) else None
 
 
-def with_joint_pass(patches: Mapping[str, Any], options: Options, target_of: TargetOf) -> dict[str, Any]:
-    return {**patches, _HOOK: JointPass(options, target_of, users_passes(patches, _HOOK))}
+def with_joint_passes(patches: Mapping[str, Any], options: Options, target_of: TargetOf) -> dict[str, Any]:
+    ours = {
+        _BEFORE: functools.partial(shield, target_of=target_of, options=options),
+        _AFTER: functools.partial(mark_heads, options=options),
+    }
+    return {**patches, **{hook: JointPass(each, users_passes(patches, hook)) for hook, each in ours.items()}}
 
 
 def as_inductor_would_have_it(module: GraphModule) -> None:
     """Let Inductor's patterns have what was kept from them, for a fair comparison."""
     if unshield(module.graph):
-        with config.patch({_HOOK: None, "joint_custom_post_pass": None}):
+        with config.patch({_BEFORE: None, _AFTER: None}):
             joint_graph_passes(module)
         module.recompile()

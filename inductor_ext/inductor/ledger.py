@@ -44,6 +44,10 @@ class Ledger:
         self._live_bytes += size_bytes
         self.peak_bytes = max(self.peak_bytes, self._live_bytes)
 
+    def strike(self, step: Step) -> None:
+        """Take out the launch most like one that is in the graph only because of this backend."""
+        self.steps.remove(min(self.steps, key=lambda each: abs(each.us - step.us)))
+
     def share(self, tensor: Tensor, stand_in: Tensor) -> Tensor:
         """Let another tensor keep a tensor's allocation alive."""
         if block := self._blocks.get(tensor.untyped_storage()):

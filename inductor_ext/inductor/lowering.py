@@ -9,6 +9,7 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
+from inductor_ext.inductor.reuse import with_buffers_reused
 from inductor_ext.region import op
 from inductor_ext.region.index import ONE
 from inductor_ext.region.notation import evaluate
@@ -41,7 +42,8 @@ class Launch(ir.ExternKernel):
         if name not in defined:
             defined.add(name)
             wrapper.header.writeline(f"{name} = inductor_ext.kernel.Kernel({self.spec!r})")
-        tensors = "".join(f"{tensor.codegen_reference()}, " for tensor in self.inputs)  # type: ignore[union-attr]
+        given = with_buffers_reused(op.loads(self.spec).region, self.inputs, wrapper)
+        tensors = "".join(f"{tensor.codegen_reference()}, " for tensor in given)
         sizes = "".join(f"{wrapper.codegen_python_sizevar(size)}, " for size in self.constant_args)
         wrapper.writeline(f"{name}(({tensors.rstrip()}), ({sizes.rstrip()}))")
 

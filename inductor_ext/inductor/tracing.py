@@ -37,11 +37,13 @@ from inductor_ext.fx.matmuls import MATMUL_OPS
 from inductor_ext.fx.nodes import module_path, source_line, users_line
 from inductor_ext.inductor import pretence
 from inductor_ext.inductor.graph_pass import take_regions, warn_of_unmatched
-from inductor_ext.inductor.joint_pass import as_inductor_would_have_it, with_joint_pass
+from inductor_ext.inductor.joint_pass import as_inductor_would_have_it, with_joint_passes
 from inductor_ext.inductor.ledger import Ledger
 from inductor_ext.inductor.settings import split_settings, users_passes
 from inductor_ext.inductor.wrappers import WITHOUT_A_DEVICE, Runnable, Unscheduled, Wrapper, layout_of
+from inductor_ext.plan.calls import step_of_node
 from inductor_ext.plan.declined import Declined, operands_described
+from inductor_ext.plan.heads.saving import IS_HEAD, RECOMPUTED
 from inductor_ext.plan.workspace import INDUCTORS_US, NOT_FUSED
 from inductor_ext.region import op
 from schedules.target import Target
@@ -142,7 +144,7 @@ class _Tracer:
         self.skipped: set[str] = set()
         self.last_break = ""
         self._target = target
-        self._patches = with_joint_pass(patches, self.options, lambda device: target) | WITHOUT_A_DEVICE
+        self._patches = with_joint_passes(patches, self.options, lambda device: target) | WITHOUT_A_DEVICE
         self._frames: list[CodeType] = []
         self._earlier_breaks = _breaks_so_far()
         self._leaves: dict[int, Tensor] = {}
@@ -187,14 +189,19 @@ class _Tracer:
         with _disable_current_modes(), self.mode.unwatched():
             untouched = copy.deepcopy(module)
             as_inductor_would_have_it(untouched)
+            recomputed = [x for x in module.graph.nodes if backward and x.meta.get(RECOMPUTED)]
+            only_ours = [step_of_node(node, self._target) for node in recomputed]
         with _disable_current_modes(), self.mode.unwatched(), pretence.believing_in(self._target.chip):
             devices = [_device_of(value) for value in module.graph.output_node().args[0]]  # type: ignore[union-attr]
             their_inputs, _ = pretence.moved_to_cuda(untouched, inputs)
             inputs, constants = pretence.moved_to_cuda(module, inputs)
+            has_a_head = any(IS_HEAD in node.meta for node in module.graph.nodes)
             ours = self._schedule(module, inputs, settings, our_pass)
             # AOTAutograd takes the strides of a graph's outputs from one compile only.
             with TracingContext.report_output_strides():
-                inductors = self._schedule(untouched, their_inputs, settings) if launches else ours
+                inductors = (
+                    self._schedule(untouched, their_inputs, settings) if launches or has_a_head else ours
+                )
 
         def run(arguments: list[Any]) -> list[Any]:
             self.result.launches += launches
@@ -202,7 +209,10 @@ class _Tracer:
             self._leaves.update({id(x): x for x in arguments if _is_real(x)})
             arguments += constants
             with self.mode.unwatched():
-                return self._run(ours, inductors, arguments, devices)
+                results = self._run(ours, inductors, arguments, devices)
+            for step in only_ours:
+                self.result.inductors.strike(step)
+            return results
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.program import Shape, Type, Value
 from inductor_ext.region.combiners import COMBINERS, identity_of
+from inductor_ext.region.values import Reduce
 
 Elements = tuple[Value, Value | None]
 """A tile of elements, and the mask of the lanes that count."""
@@ -18,6 +19,11 @@ class Partial:
 
     combiner: str
     fields: tuple[Value, ...]
+
+
+def is_summarised(reduce: Reduce) -> bool:
+    """Whether this is a costly combiner that is given elements, and not the states of an earlier launch."""
+    return COMBINERS[reduce.combiner].summarise is not None and not reduce.merges_states
 
 
 def flattened(partials: Sequence[Partial]) -> list[Value]:

@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 
 from inductor_ext.ir import partials
-from inductor_ext.ir.partials import Partial
+from inductor_ext.ir.partials import Partial, is_summarised
 from inductor_ext.ir.program import Shape, Type, Value
 from inductor_ext.ir.tiles import Frame, Tiles
 from inductor_ext.region.combiners import COMBINERS
 from inductor_ext.region.values import Reduce
 from inductor_ext.transforms.nest import Statistic
-
-
-def is_summarised(reduce: Reduce) -> bool:
-    """Whether this is a costly combiner that is given elements, and not the states of an earlier launch."""
-    return COMBINERS[reduce.combiner].summarise is not None and not reduce.merges_states
 
 
 def fields_of(statistics: Sequence[Statistic], states: Sequence[Partial]) -> dict[int, Value]:
@@ -56,8 +51,9 @@ class Statistics:
             [partials.merged(builder, [x.lanes_of(each.reduce) for x in slices]) for each in cheap]
         )
         for each in costly:
-            elements = [self._elements(tiles, each.reduce, tiles.shape) for tiles in slices]
-            states.append(partials.summarise(builder, each.reduce.combiner, elements, 1, shape=self._row_shape))
+            elements = [tiles.elements_of(each.reduce, tiles.shape) for tiles in slices]
+            combiner = each.reduce.combiner
+            states.append(partials.summarise(builder, combiner, elements, 1, shape=self._folded_shape))
         finished = self._of_rows(states)
         return [finished[(cheap + costly).index(each)] for each in statistics]
 
@@ -65,6 +61,11 @@ class Statistics:
     def _row_shape(self) -> Shape:
         """The statistics of a block's only row are scalars, so that none has a layout to convert."""
         return (self._height, 1) if self._height > 1 else ()
+
+    @property
+    def _folded_shape(self) -> Shape | None:
+        """What each fold of a summary is given at once, if it is the whole row's."""
+        return self._row_shape
 
     def _of_rows(self, states: list[Partial]) -> list[Partial]:
         fields = [self._builder.reshape(x, self._row_shape) for x in partials.flattened(states)]
@@ -75,18 +76,11 @@ class Statistics:
             return partials.reduce_in_pairs(self._builder, states)
         return partials.reduce(self._builder, states, 1)
 
-    def _elements(self, tiles: Tiles, reduce: Reduce, shape: Shape) -> partials.Elements:
-        def shaped(value: Value) -> Value:
-            return self._builder.reshape(self._builder.broadcast(value, tiles.shape), shape)
-
-        valid = tiles.mask("valid", reduce.mask)
-        return shaped(tiles.value(reduce.elements[0])), valid and shaped(valid)
-
     def _summary_shape(self, shape: Shape) -> Shape:
         return shape[0], 1
 
     def _summarised(self, state: Partial, reduce: Reduce, tiles: Tiles) -> Partial:
-        elements = self._elements(tiles, reduce, tiles.shape)
+        elements = tiles.elements_of(reduce, tiles.shape)
         return partials.summarise(self._builder, reduce.combiner, [elements], 1, before=state)
 
     def _condensed(self, state: Partial) -> Partial:
@@ -109,7 +103,7 @@ class StatisticsByThread(Statistics):
         return shape[0], shape[1] // (self._threads * self._vector), self._threads, self._vector
 
     def _summarised(self, state: Partial, reduce: Reduce, tiles: Tiles) -> Partial:
-        elements = self._elements(tiles, reduce, self._by_thread(tiles.shape))
+        elements = tiles.elements_of(reduce, self._by_thread(tiles.shape))
         fresh = partials.summarise(self._builder, reduce.combiner, [elements], 3, 1)
         return partials.merged(self._builder, [state, self._for_each_thread(fresh)])
 

@@ -3,20 +3,22 @@
 import collections
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import cast
 
-from sympy import Expr, Symbol
+from sympy import Expr, Integer, Symbol
 
 from inductor_ext.ir import partials
 from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.program import Bound, Shape, Type, Value
 from inductor_ext.region.dtypes import BOOL, INT32, INT64
-from inductor_ext.region.index import Space, Within, symbol
+from inductor_ext.region.index import ONE, ZERO, Remainder, Space, Within, symbol
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import (
     Apply,
     Cast,
     Constant,
+    Dot,
     Inside,
     Load,
     Position,
@@ -28,6 +30,8 @@ from inductor_ext.region.values import (
 )
 from inductor_ext.transforms.descriptors import Descriptor
 from inductor_ext.transforms.online import in_fewest_passes
+from schedules.matmul import SMALLEST_SIDE
+from schedules.units import next_power_of_two
 
 Point = dict[Symbol, Expr]
 
@@ -92,6 +96,7 @@ class Tiles:
     """If it is a slice of a tile: all of them, in order."""
     eviction: Mapping[Load, str] = field(default_factory=dict)
     known: collections.ChainMap[int, Value] = field(default_factory=collections.ChainMap)
+    _groups: dict[object, tuple[partials.Partial, Value]] = field(default_factory=dict, init=False)
 
     def within(self, axis: Symbol, start: Expr, index: Expr, reach: Expr, shape: Shape) -> "Tiles":
         """An inner scope, with one more axis bound."""
@@ -112,6 +117,8 @@ class Tiles:
         while pending:
             if (current := pending[-1]) in self.known:
                 pending.pop()
+            elif thin := self.frame.region.thin_dots.get(current):
+                self.known[current] = self._thin_product(thin)
             elif missing := [x for x in self.frame.region.values[current].args if x not in self.known]:
                 pending += reversed(missing)
             else:
@@ -162,12 +169,49 @@ class Tiles:
         return partials.padded(self._builder, reduce.combiner, elements, valid, self.shape)
 
     def _reduced_in_groups(self, reduce: Reduce, group: int) -> Value:
-        builder, (rows, columns), state = self._builder, self.shape, self.lanes_of(reduce)
-        grouped = tuple(builder.reshape(each, (rows, columns // group, group)) for each in state.fields)
-        [result] = partials.reduce(builder, [replace(state, fields=grouped)], 2)
-        like = grouped[reduce.field]
-        spread = builder.emit("in_groups", like.type, "broadcast", result.fields[reduce.field], like)
-        return builder.reshape(spread, self.shape)
+        builder, (rows, columns) = self._builder, self.shape
+        state, like = self._state_of_groups(reduce, (rows, columns // group, group))
+        type = Type(reduce.dtype, like.type.shape)
+        return builder.reshape(
+            builder.emit("in_groups", type, "broadcast", state.fields[reduce.field], like), self.shape
+        )
+
+    def _state_of_groups(self, reduce: Reduce, shape: Shape) -> tuple[partials.Partial, Value]:
+        """With the tile seen in a shape whose last dimension is a group. Also gives the elements so seen."""
+        builder, key, last = (
+            self._builder,
+            (reduce.combiner, reduce.elements, reduce.mask, shape),
+            len(shape) - 1,
+        )
+        if key in self._groups:
+            return self._groups[key]
+        if partials.is_summarised(reduce):
+            elements = self.elements_of(reduce, shape)
+            self._groups[key] = partials.summarise(builder, reduce.combiner, [elements], last), elements[0]
+        else:
+            fields = tuple(builder.reshape(each, shape) for each in self.lanes_of(reduce).fields)
+            [state] = partials.reduce(builder, [partials.Partial(reduce.combiner, fields)], last)
+            self._groups[key] = state, fields[0]
+        return self._groups[key]
+
+    def elements_of(self, reduce: Reduce, shape: Shape) -> partials.Elements:
+        def shaped(value: Value) -> Value:
+            return self._builder.reshape(self._builder.broadcast(value, self.shape), shape)
+
+        valid = self.mask("valid", reduce.mask)
+        return shaped(self.value(reduce.elements[0])), valid and shaped(valid)
+
+    def _thin_product(self, dot: Dot) -> Value:
+        """One step covers its depth. The slices of a tile each multiply their own columns."""
+        builder, (rows, columns) = self._builder, self.shape
+        depth = max(next_power_of_two(int(self.frame.region.extents[dot.axis])), SMALLEST_SIDE)
+        left, right = (
+            self.within(dot.axis, ZERO, builder.lanes(f"thin_{dot.axis}", depth, dim), Integer(depth), shape)
+            for dim, shape in ((1, (rows, depth)), (0, (depth, columns)))
+        )
+        operands = left.operand(dot.left, "a", dot.mask), right.operand(dot.right, "b", dot.mask)
+        zeros = builder.constant("thin", Type(dot.dtype, self.shape), "0")
+        return builder.emit("thin", zeros.type, "dot", *operands, zeros, attribute=dot.tf32)
 
     def at(self, expr: Expr, instead: Mapping[Symbol, Expr] | None = None) -> Expr:
         """An expression of the region, in the kernel's values."""
@@ -233,9 +277,30 @@ class Tiles:
         builder.effect("prefetch", builder.broadcast(pointer, mask.type.shape), mask)
 
     def store(self, store: Store) -> None:
-        value = self.value(store.value)
-        pointer, mask = self._destination(store)
-        self._builder.store(pointer, value, mask)
+        reduce = self.frame.region.values[store.value]
+        if isinstance(reduce, Reduce) and self._stores_one_column(store, reduce):
+            self._store_statistic(store, reduce)
+        else:
+            value = self.value(store.value)
+            pointer, mask = self._destination(store)
+            self._builder.store(pointer, value, mask)
+
+    def _stores_one_column(self, store: Store, reduce: Reduce) -> bool:
+        """Whether a group is made of whole slices, and only its first lane is stored."""
+        if not reduce.group or reduce.group < self.shape[1]:
+            return False
+        return Within(Remainder(reduce.axis, Integer(reduce.group)), ONE) in store.mask
+
+    def _store_statistic(self, store: Store, reduce: Reduce) -> None:
+        """Each slice is reduced in its turn, which frees its registers. The group's last one stores."""
+        self._state_of_groups(reduce, self.shape)
+        count, end = cast(int, reduce.group) // self.shape[1], self.slices.index(self) + 1
+        if end % count == 0:
+            group, axis = self.slices[end - count : end], reduce.axis
+            state = partials.merged(self._builder, [x._state_of_groups(reduce, x.shape)[0] for x in group])
+            first, value = group[0].corner[axis], state.fields[reduce.field]
+            pointer, mask = self.within(axis, first, first, self.reach[axis], ())._destination(store)
+            self._builder.store(pointer, value, mask)
 
     def read_back(self, store: Store) -> None:
         """Take a value from where an earlier pass stored it, instead of computing it again."""

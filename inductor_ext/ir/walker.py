@@ -10,18 +10,18 @@ from dataclasses import replace
 from sympy import Expr, Symbol
 
 from inductor_ext.ir import partials
-from inductor_ext.ir.partials import Partial
+from inductor_ext.ir.partials import Partial, is_summarised
 from inductor_ext.ir.peeling import Peeling
 from inductor_ext.ir.prefetch import prefetch_weights
 from inductor_ext.ir.program import Bound, Program, Type, Value
-from inductor_ext.ir.statistics import fields_of, is_summarised
+from inductor_ext.ir.statistics import fields_of
 from inductor_ext.ir.stretches import Stretch, stretches_of
 from inductor_ext.ir.tiles import Edge, Frame, Point, Tiles
 from inductor_ext.ir.tiling import AttentionTiling, MatmulTiling, RowTiling, Steps, Tiling, overhang
 from inductor_ext.region.combiners import relative_exp
 from inductor_ext.region.index import ONE, ZERO, Within, ceiling
-from inductor_ext.region.region import Region
-from inductor_ext.region.values import Dot, Load, Store, symbols_in
+from inductor_ext.region.region import Region, roots_of
+from inductor_ext.region.values import Dot, Load, Store, Subscript, symbols_in
 from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
 from schedules.attention_tiles import AttentionSchedule
 from schedules.copy import CopySchedule
@@ -174,9 +174,15 @@ class Walker:
         return self.tiling.statistics.of_slices(loop.statistics, slices)
 
     def _finish(self, stores: Sequence[Store], scope: Tiles) -> None:
-        """The epilogue runs on one slice of the columns after another, which holds fewer registers."""
+        """The epilogue runs on one slice of the columns after another, which holds fewer registers.
+
+        A row's index is loaded and checked once for all of them.
+        """
         if sliced := [store for store in stores if not scope.coordinates.keys() >= set(store.axes)]:
-            for number, tiles in enumerate(self._column_slices(scope)):
+            slices = self._column_slices(scope)
+            needed = self.region.needed_for(roots_of(sliced), given=scope.known)
+            scope.compute_ahead(x for x in needed if isinstance(self.region.values[x], Subscript))
+            for number, tiles in enumerate(slices):
                 for store in sliced:
                     self.store(store, tiles, number)
         self.tiling.store_whole(scope, [store for store in stores if store not in sliced])

@@ -39,6 +39,10 @@ class _WarpTiling(RowTiling):
 
 
 class _WarpStatistics(Statistics):
+    @property
+    def _folded_shape(self) -> None:
+        """Each warp has a fold of its own."""
+
     def _of_rows(self, states: list[Partial]) -> list[Partial]:
         """A warp that lies past the row's end contributes the identity, as its padded lanes do."""
         builder, by_warp = self._builder, partials.flattened(states)

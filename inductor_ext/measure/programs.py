@@ -88,6 +88,19 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels, reduction="none")
 
 
+def token_losses(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    logits = F.linear(x, weight)
+    return F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), labels, reduction="none")
+
+
+def head_inputs(tokens: int, width: int, vocabulary: int) -> Callable[[], tuple[Tensor, ...]]:
+    def inputs() -> tuple[Tensor, ...]:
+        x, weight = (torch.randn(rows, width, dtype=torch.bfloat16) for rows in (tokens, vocabulary))
+        return x, weight * width**-0.5, torch.randint(vocabulary, (tokens,))
+
+    return inputs
+
+
 def layer_norm_backward(
     gradient: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor, bias: Tensor
 ) -> tuple[Tensor, ...]:

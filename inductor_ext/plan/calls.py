@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext.fx.matmuls import MATMUL_OPS
-from inductor_ext.fx.nodes import LOOKUPS
+from inductor_ext.fx.nodes import LOOKUPS, fake
 from inductor_ext.fx.reductions import REDUCTIONS
 from inductor_ext.plan.baseline import product_problem
 from inductor_ext.region.candidate import hint
@@ -60,6 +61,11 @@ def step_of(
         return Step(str(op), moved_bytes, us)
     streams = name in _STREAMING or torch.Tag.pointwise in op.tags
     return Step(str(op), moved_bytes, streaming_us(moved_bytes, target), streams)
+
+
+def step_of_node(node: Node, target: Target) -> Step:
+    args, kwargs = map_arg((node.args, node.kwargs), fake)
+    return step_of(node.target, args, kwargs, fake(node), target)  # type: ignore[arg-type]
 
 
 def is_attention(name: str) -> bool:

@@ -18,7 +18,7 @@ from inductor_ext.fx.nodes import (
     op_name,
     tensor_inputs,
 )
-from inductor_ext.fx.pointwise import is_pointwise
+from inductor_ext.fx.pointwise import FILLS, is_pointwise
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.views import view_of, view_source
@@ -49,11 +49,17 @@ class Fusion:
         for node in graph.nodes:
             epoch += _orders_work(node)
             self._epochs[node] = epoch
-        self._epochs |= {node: -1 - number for number, node in enumerate(apart)}
+        self._unused_epochs = itertools.count(-1, -1)
+        for node in apart:
+            self.set_apart(node)
 
     def adopt(self, node: Node, beside: Node) -> None:
         """Let a node that was added to the graph take part."""
         self._epochs[node] = self._epochs[beside]
+
+    def set_apart(self, *nodes: Node) -> None:
+        """Let some nodes fuse with each other, and with nothing else."""
+        self._epochs |= dict.fromkeys(nodes, next(self._unused_epochs))
 
     def together(self, anchor: Node, node: Node) -> bool:
         """Work does not move across a write to memory or a collective, or between scopes such as streams."""
@@ -225,4 +231,4 @@ def _is_free(node: Node) -> bool:
         return fake(node).element_size() >= fake(next(tensor_inputs(node))).element_size()
     if op_name(node) == "add":
         return fake(node).ndim <= 1 and fake(node).dtype == torch.int64
-    return view_source(node) is not None or op_name(node) in ("full", "iota")
+    return view_source(node) is not None or op_name(node) in (*FILLS, "iota")

@@ -7,6 +7,7 @@ from inductor_ext.plan.attention.claims import take_attention
 from inductor_ext.plan.counters import gather_counters
 from inductor_ext.plan.declined import Declined
 from inductor_ext.plan.folding import fold_norms
+from inductor_ext.plan.heads.claims import take_heads
 from inductor_ext.plan.matmuls.claims import take_matmuls
 from inductor_ext.plan.matmuls.split import split_products
 from inductor_ext.plan.reductions.claims import take_reductions
@@ -15,6 +16,7 @@ from inductor_ext.plan.workspace import Workspace
 
 PASSES: list[Callable[[Workspace], None]] = [
     take_attention,
+    take_heads,
     share_inputs,
     take_matmuls,
     take_reductions,
@@ -31,4 +33,5 @@ def plan(workspace: Workspace) -> list[Declined]:
     workspace.attach_notes()
     # A declined reduction may have joined a later region. A declined matmul is gone only if it was padded.
     remaining = (node for node in workspace.scratch.originals if is_matmul(node) or not node._erased)
-    return [workspace.declined[node] for node in remaining if node in workspace.declined]
+    added = (x for x in workspace.graph.nodes if is_matmul(x) and x not in workspace.scratch.originals)
+    return [workspace.declined[node] for node in (*remaining, *added) if node in workspace.declined]

@@ -44,7 +44,7 @@ def _is_ours(node: Node) -> bool:
     return (node.all_input_nodes[0] if node.target is operator.getitem else node).target is op.LAUNCH
 
 
-def _dependants(nodes: Iterable[Node], before: Node) -> set[Node]:
+def dependants(nodes: Iterable[Node], before: Node) -> set[Node]:
     """All that reads these nodes, directly or not, up to some point of the graph."""
     found: set[Node] = set()
     pending = list(nodes)
@@ -133,12 +133,12 @@ class Surgeon:
     def replace(self, old: Sequence[Node], new: Sequence[Node]) -> None:
         """Redirect readers, drop what has become dead, and move readers that now come too early."""
         last = max(new)
-        if not _dependants(old, before=last.next).isdisjoint(new):
+        if not dependants(old, before=last.next).isdisjoint(new):
             raise ValueError(f"the replacement of {old} depends on them")
         for before, after in zip(old, new, strict=True):
             before.replace_all_uses_with(after)
         self.erase_unused(old)
-        for node in sorted(_dependants(new, before=last), reverse=True):
+        for node in sorted(dependants(new, before=last), reverse=True):
             last.append(node)
 
     def erase_unused(self, nodes: Iterable[Node]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -15,7 +15,7 @@ from inductor_ext.fx.matmuls import MATMUL_OPS
 from inductor_ext.fx.nodes import fake, is_tensor, module_path, op_name, source_line
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.options import Options
-from inductor_ext.plan.calls import step_of
+from inductor_ext.plan.calls import step_of_node
 from inductor_ext.plan.declined import Declined, operands_described
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.pricing import Pricing
@@ -33,6 +33,16 @@ INDUCTORS_US = "inductor_ext_inductors_us"
 """The key, in a launch's `meta`, of the predicted time of what it replaces."""
 NOT_FUSED = "inductor_ext_not_fused"
 """The key of the neighbours that a reader might expect in it, each with the reason why it is not."""
+
+_MOVE_ELEMENTS = (
+    "index",
+    "index_put",
+    "scatter",
+    "scatter_add",
+    "slice_scatter",
+    "select_scatter",
+    "constant_pad_nd",
+)
 
 TargetOf = Callable[[torch.device], Target]
 """The target to plan for on a device. Raises `Unsupported` where there is none."""
@@ -74,15 +84,14 @@ class Leave:
 
     def apply(self, workspace: "Workspace") -> None:
         for node in self.nodes:
-            args, kwargs = map_arg((node.args, node.kwargs), fake)
             ours_us, inductors_us = self.times_us or (None, None)
             declined = Declined(
                 str(node.target), self.reason, source_line(node), ours_us, inductors_us, module_path(node)
             )
             with contextlib.suppress(Unsupported):  # Without a target there is no time.
-                step = step_of(node.target, args, kwargs, fake(node), workspace.pricing(node).target)  # type: ignore[arg-type]
+                step = step_of_node(node, workspace.pricing(node).target)
                 declined = replace(declined, predicted_us=step.us)
-            workspace.declined[node] = replace(declined, **operands_described(args))
+            workspace.declined[node] = replace(declined, **operands_described(map_arg(node.args, fake)))
 
 
 @dataclass(frozen=True)
@@ -112,8 +121,10 @@ class Workspace:
         self.fusion = Fusion(self.graph, rounds_every_op, self._skipped, self.only_if_faster)
         self.surgeon = Surgeon(self.graph, self._is_pure)
         self.declined: dict[Node, Declined] = {}
-        self.not_attention: dict[Node, str] = {}
-        """For the second product of each attention that is written out and was not taken, the reason."""
+        self.missed: dict[Node, tuple[str, str]] = {}
+        """For a product that was not taken as part of something larger: what that is, and the reason."""
+        self.wanted: set[Node] = set()
+        """Reductions to take whatever else they cost Inductor, since it would store their operands."""
         self.copies: dict[object, tuple[Node, Node]] = {}
         """For each padded copy's region and input: the matmul that last asked for it, and its result."""
         self._launches: dict[Node, Launch] = {}
@@ -124,7 +135,7 @@ class Workspace:
 
     def _is_pure(self, node: Node) -> bool:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
-        is_known = op_name(source) in (*MATMUL_OPS, *FUSED_OPS, "index_put", "constant_pad_nd")
+        is_known = op_name(source) in (*MATMUL_OPS, *FUSED_OPS, *_MOVE_ELEMENTS)
         return is_known or is_reduction(source) or self.fusion.computable(node)
 
     def pricing(self, node: Node) -> Pricing:
@@ -189,10 +200,10 @@ class Workspace:
 
     def attach_notes(self) -> None:
         """Each goes to the last launch that stands for its node, or else joins the reason of a decline."""
-        for node, reason in self.not_attention.items():
-            self.note_apart(node, f"the attention around it: {reason}")
+        for node, (whole, reason) in self.missed.items():
+            self.note_apart(node, f"the {whole} around it: {reason}")
             if declined := self.declined.get(node):
-                reason = f"{declined.reason}; nor is it taken as attention: {reason}"
+                reason = f"{declined.reason}; nor is it fused with the {whole} around it: {reason}"
                 self.declined[node] = replace(declined, reason=reason)
         last = {origin: node for node, launch in self.launches.items() for origin in launch.origins}
         for origins, neighbour, text in self._apart:
@@ -206,9 +217,9 @@ class Workspace:
         if old := list(launch.users):
             self.surgeon.replace(old, [results[cast(int, each.args[1])] for each in old])
 
-    def call(self, like: Node, target: torch._ops.OpOverload, source: Node, *args: object) -> Node:
+    def call(self, after: Node, like: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """A new node that does part of another's work, and that later decisions may take."""
-        node = self.surgeon.call(source, target, source, *args, like=like)
+        node = self.surgeon.call(after, target, *args, like=like, **kwargs)
         self.fusion.adopt(node, like)
         self._origins[node] = self._origins[like]
         return node
@@ -216,6 +227,11 @@ class Workspace:
     @property
     def launches(self) -> dict[Node, Launch]:
         return {node: self._launches[node] for node in self.graph.nodes if node in self._launches}
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether the graph holds a launch, or a node that does part of another's work."""
+        return any(x in self._origins and x not in self.scratch.originals for x in self.graph.nodes)
 
     def kind_of(self, node: Node) -> str | None:
         """If it is one of our launches."""

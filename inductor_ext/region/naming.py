@@ -61,6 +61,8 @@ class _Reader:
             getattr(self._values[x], "clamped", False) for x in value.args
         ):
             return "gather", []
+        if isinstance(value, Dot) and value.thin:
+            return "lowrank", []
         if isinstance(value, Reduce):
             return value.combiner.removeprefix("online_"), []
         if not isinstance(value, Apply) or not value.dtype.is_float:
@@ -107,7 +109,7 @@ class _Reader:
         return self._weights(a) == self._weights(b)
 
     def _weights(self, position: int) -> set[int]:
-        dots, needed = self._region.dots, self._region.needed_for
+        dots, needed = self._region.dots | self._region.thin_dots, self._region.needed_for
         behind = needed(dots[each].right for each in needed([position]) if each in dots)
         return {value.input for value in map(self._values.__getitem__, behind) if isinstance(value, Load)}
 

@@ -71,6 +71,7 @@ def print_value(value: Value | Store) -> str:
         case Dot():
             linked = {"added to": value.addend, "rescaled by": value.peak}
             notes = "".join(f", {how} %{other}" for how, other in linked.items() if other is not None)
+            notes += ", in the epilogue" * value.thin
             return f"dot(%{value.left}, %{value.right}) along {value.axis}{_under(value.mask)}{notes}"
         case Reduce():
             call = f"{value.combiner}({names(value.elements)})" + f".{value.field}" * (value.field > 0)

@@ -88,7 +88,8 @@ class Region:
         spans: list[frozenset[Symbol]] = []
         for value in self.values:
             axes = frozenset(symbols_in(value) & self.extents.keys()).union(*(spans[x] for x in value.args))
-            spans.append(axes - {value.axis} if is_accumulation(value) else axes)  # type: ignore[union-attr]
+            sums = isinstance(value, Dot) or is_accumulation(value)
+            spans.append(axes - {value.axis} if sums else axes)  # type: ignore[union-attr]
         return spans
 
     @functools.cached_property
@@ -100,7 +101,12 @@ class Region:
 
     @functools.cached_property
     def dots(self) -> dict[int, Dot]:
-        return {position: value for position, value in enumerate(self.values) if isinstance(value, Dot)}
+        """The products that take a loop."""
+        return {i: value for i, value in enumerate(self.values) if isinstance(value, Dot) and not value.thin}
+
+    @functools.cached_property
+    def thin_dots(self) -> dict[int, Dot]:
+        return {i: value for i, value in enumerate(self.values) if isinstance(value, Dot) and value.thin}
 
     @property
     def matmuls_side_by_side(self) -> int:

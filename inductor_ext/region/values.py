@@ -123,6 +123,8 @@ class Dot:
     accumulator whenever that rises.
     """
     subscripts: tuple[int, ...] = ()
+    thin: bool = False
+    """It is shallow, so it takes no loop and no accumulator: the epilogue of a deeper product computes it."""
 
     @property
     def args(self) -> tuple[int, ...]:
@@ -187,7 +189,7 @@ def _each(positions: tuple[int, ...], moved: Moved) -> tuple[int, ...]:
 
 def is_accumulation(value: Value) -> bool:
     """Whether it takes a loop along its axis."""
-    return isinstance(value, Dot) or (isinstance(value, Reduce) and value.group is None)
+    return (isinstance(value, Dot) and not value.thin) or (isinstance(value, Reduce) and value.group is None)
 
 
 def group_width(value: Value) -> int:

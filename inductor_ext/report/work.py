@@ -31,7 +31,7 @@ def work_of(region: Region, sizes: tuple[int, ...]) -> Work:
     return Work(
         sum(
             2 * counter.points({*region.outer, dot.rows, dot.columns, dot.axis})
-            for dot in region.dots.values()
+            for dot in (region.dots | region.thin_dots).values()
         ),
         counter.moved_bytes(),
         "tf32" if last.tf32 else region.values[last.left].dtype.name,

@@ -3,15 +3,23 @@
 import functools
 import math
 from dataclasses import replace
+from typing import cast
 
 from sympy import Symbol
 
 from inductor_ext.region.combiners import relative_exp
-from inductor_ext.region.dtypes import DType
+from inductor_ext.region.dtypes import INT64, DType
 from inductor_ext.region.region import Region
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Apply, Cast, Constant, Dot, Position, Reduce, Value
-from inductor_ext.transforms.rewrites import is_same_along, number_of, operands_of, rewrite, sources_of
+from inductor_ext.transforms.rewrites import (
+    is_same_along,
+    is_statistic_along,
+    number_of,
+    operands_of,
+    rewrite,
+    sources_of,
+)
 
 
 def _statistic(like: Reduce, combiner: str, element: int, field: int = 0) -> Reduce:
@@ -206,3 +214,36 @@ def _with_shared_peaks(region: Region) -> Region:
         return value
 
     return rewrite(replace(region, values=tuple(map(shared, region.values))))
+
+
+def with_linear_sums(region: Region, axis: Symbol) -> Region:
+    """Let a sum that is linear in other statistics run beside them.
+
+    sum(w * (x - c))  ->  sum(w * x) - c * sum(w), where c follows from statistics of the row
+    """
+
+    def waits(scalars: Scalars, position: int) -> bool:
+        return any(is_statistic_along(each, axis) for each in sources_of(scalars, position, axis))
+
+    def total(scalars: Scalars, like: Reduce, term: int, weight: int | None) -> int:
+        value = scalars.values[term]
+        if is_same_along(scalars, term, axis):
+            count = scalars.cast(scalars.add(Position(INT64, region.extents[axis])), like.dtype)
+            weights = count if weight is None else scalars.add(_statistic(like, "sum", weight))
+            return scalars.apply("mul", term, weights)
+        if isinstance(value, Apply) and waits(scalars, term):
+            if value.op in ("add", "sub", "neg"):
+                return scalars.apply(value.op, *(total(scalars, like, arg, weight) for arg in value.args))
+            for factor, rest in (value.args, value.args[::-1]) if value.op == "mul" else ():
+                if not waits(scalars, factor):
+                    return total(scalars, like, rest, weighted(scalars, factor, weight))
+        return scalars.add(_statistic(like, "sum", weighted(scalars, term, weight)))
+
+    def weighted(scalars: Scalars, term: int, weight: int | None) -> int:
+        return term if weight is None else scalars.apply("mul", weight, term)
+
+    def rule(scalars: Scalars, value: Value) -> int | None:
+        is_sum = is_statistic_along(value, axis) and value.combiner == "sum" and value.dtype.is_float
+        return total(scalars, cast(Reduce, value), value.args[0], None) if is_sum else None
+
+    return rewrite(region, rule)

@@ -19,12 +19,15 @@ from inductor_ext.transforms.rows import rows_of
 from schedules.attention_tiles import FusedAttention
 from schedules.copy import Copy
 from schedules.invariant import NOMINAL_ROWS
-from schedules.matmul import Epilogue, Matmul, Prologue
+from schedules.matmul import SMALLEST_SIDE, Epilogue, Matmul, Prologue
 from schedules.reduction import SHORTEST_PEELED_ROW, Reduction
-from schedules.units import next_power_of_two
+from schedules.units import VECTOR_BYTES, next_power_of_two
 
 _LIBRARY_OPERATIONS = 20
 """What a call of libdevice, such as `tanh`, counts as."""
+_EXP_OPERATIONS, _RELAYOUT_OPERATIONS = 8, 4
+_TENSOR_CORE_LEAD = 8
+"""How many times as fast as scalar arithmetic they are, at the least."""
 _SAMPLED_ROWS = 33
 
 
@@ -106,9 +109,22 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
         prologue=_describe_prologue(region, nest[0], extent),
         accumulators=accumulators,
         group_n=max(map(group_width, region.values)),
-        reduced_n=max(group_width(value) if isinstance(value, Reduce) else 1 for value in region.values),
+        reduced_n=_reduced_columns(region),
         awaited=any(_passes_through_registers(region, dot.left) for dot in dots),
     )
+
+
+def _reduced_columns(region: Region) -> int:
+    """How many have to lie in one slice. A group whose statistic is only stored may span several."""
+    widest = max(group_width(value) if isinstance(value, Reduce) else 1 for value in region.values)
+    only_stored = all(isinstance(region.values[x.value], Reduce) and _is_sparse(x) for x in region.stores)
+    is_read = any(group_width(region.values[arg]) > 1 for value in region.values for arg in value.args)
+    return min(widest, SMALLEST_SIDE) if only_stored and not is_read else widest
+
+
+def _is_sparse(access: Load | Store) -> bool:
+    """Whether only one lane in a group makes it, as for a partial sum."""
+    return any(isinstance(each.index, Remainder) and each.extent == 1 for each in access.mask)
 
 
 def _outermost_dots(loops: Iterable[Loop]) -> list[Dot]:
@@ -180,16 +196,30 @@ def _describe_epilogue(region: Region, extent: dict[Symbol, int], elements: int)
         most = {x: math.inf if region.invariant else _elements(x) for _, x in touched}
         return sum(x.dtype.bits / 8 * min(count, most[x]) for (_, x), count in touched.items())
 
-    # What only one lane in a group stores, such as a partial sum, is too little for its width to matter.
-    dense = [
-        x for x in tiles if not any(isinstance(c.index, Remainder) and c.extent == 1 for c in x[0].mask)
-    ] or tiles
+    # A sparse access is too little for its width to matter.
+    dense = [each for each in tiles if not _is_sparse(each[0])]
     return Epilogue(
         read_bytes=moved_bytes(Load) / elements,
         write_bytes=moved_bytes(Store) / elements,
-        widest_bytes=max(region.tensor_of(access).dtype.bytes() for access, _ in tiles),
-        vector_elements=min(vector_width(region, access, axes) for access, axes in dense),
+        widest_bytes=max(region.tensor_of(access).dtype.bytes() for access, _ in tiles) if dense else 1,
+        vector_elements=min((vector_width(region, *each) for each in dense), default=VECTOR_BYTES),
+        operations=sum(_thin_operations(region, dot) for dot in region.thin_dots.values())
+        + (0 if dense else _reducing_operations(region)),
+        thin_products=len(region.thin_dots),
     )
+
+
+def _thin_operations(region: Region, dot: Dot) -> float:
+    """For each element: its multiply-adds, and those that bringing it to the epilogue's layout counts as."""
+    depth = max(next_power_of_two(int(region.extents[dot.axis])), SMALLEST_SIDE)
+    is_scalar = region.values[dot.left].dtype.bits == 32 and not dot.tf32
+    return _RELAYOUT_OPERATIONS + (depth if is_scalar else depth / _TENSOR_CORE_LEAD)
+
+
+def _reducing_operations(region: Region) -> int:
+    """A mask and a merge for each field of a state, and an exponential for a softmax."""
+    fields = [value for value in region.values if isinstance(value, Reduce) and value.group]
+    return 2 * len(fields) + _EXP_OPERATIONS * any(each.combiner == "online_softmax" for each in fields)
 
 
 def _elements(tensor: Tensor) -> float:
@@ -282,7 +312,7 @@ def describe_reduction(
         vector=whole_vector if peeled else vector,
         across_rows=across_rows,
         held=rows.held(),
-        passes=len(rows_of(in_fewest_passes(region)).passes),
+        passes=rows_of(in_fewest_passes(region)).reading_passes,
         column_sums=rows.column_sums,
         splits=_batch(region, extent),
         peeled=peeled,

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeGuard
 
-from sympy import Symbol
+from sympy import Expr, Symbol, sympify
 
 from inductor_ext.region.dtypes import BOOL, HALVES
 from inductor_ext.region.ops import OPS
 from inductor_ext.region.region import Region, roots_of, without_dead_values
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Apply, Cast, Constant, Dot, Reduce, Value, symbols_in
+
+_THICKEST = 64
 
 Rule = Callable[[Scalars, Value], int | None]
 """Given a value whose arguments are already rewritten: the position of what replaces it, if anything."""
@@ -108,22 +110,62 @@ def _same_on_both_sides(scalars: Scalars, value: Value) -> int | None:
 
 
 def _chained(region: Region) -> Region:
-    """a @ b + c @ d  ->  one accumulator that goes through both loops"""
+    """a @ b + x + c @ d  ->  one accumulator that goes through both loops, plus x"""
     uses = collections.Counter(arg for value in region.values for arg in value.args)
     uses.update(store.value for store in region.stores)
-    values = list(region.values)
-    for position, value in enumerate(values):
-        if isinstance(value, Apply) and value.op == "add" and all(uses[arg] == 1 for arg in value.args):
-            for first, second in (value.args, value.args[::-1]):
-                dot = values[second]
-                if isinstance(values[first], Dot) and isinstance(dot, Dot) and dot.addend is None:
-                    values[position] = replace(dot, addend=first)
-                    break
+    scalars, private = Scalars(), set[int]()
+
+    def joined(total: int, dot: Value) -> int | None:
+        """A sum with one more product, which goes on from a product among its terms."""
+        value = scalars.values[total]
+        if total not in private or not isinstance(dot, Dot) or dot.addend is not None:
+            return None
+        if isinstance(value, Dot):
+            is_alike = scalars.dtype(value.left) == scalars.dtype(dot.left)
+            is_alike &= not (_is_outweighed(region, value) and _is_outweighed(region, dot))
+            return scalars.add(replace(dot, addend=total)) if is_alike else None
+        terms = operands_of(scalars, total, "add")
+        for term, other in (terms, terms[::-1]) if terms else ():
+            if (longer := joined(term, dot)) is not None:
+                private.add(longer)
+                return scalars.apply("add", longer, other)
+        return None
+
+    def instead(position: int, value: Value) -> int:
+        is_sum = isinstance(value, Apply) and value.op == "add"
+        orders = (value.args, value.args[::-1]) if is_sum else ()
+        sums = (joined(total, scalars.values[term]) for total, term in orders if term in private)
+        new = next((each for each in sums if each is not None), None)
+        new = scalars.add(value) if new is None else new
+        private.update([new] if uses[position] == 1 else [])
+        return new
+
+    moved = scalars.include(region.values, instead)
+    stores = tuple(store.renumbered(moved) for store in region.stores)
+    return replace(region, values=tuple(scalars.values), stores=stores)
+
+
+def is_thin(depth: Expr | int, beside: Expr | int) -> bool:
+    """Whether a product is better done in the epilogue of another, as an adapter's is beside its layer's."""
+    depth, beside = sympify(depth), sympify(beside)
+    return bool(depth.is_Integer and depth <= _THICKEST and not (beside.is_Integer and beside < 4 * depth))
+
+
+def _with_thin_products(region: Region) -> Region:
+    """A shallow product that has joined no accumulator is spared one of its own."""
+    addends, values = {dot.addend for dot in region.dots.values()}, list(region.values)
+    for position, dot in region.dots.items() if region.kind == "matmul" else ():
+        if dot.addend is None and position not in addends:
+            values[position] = replace(dot, thin=_is_outweighed(region, dot))
     return replace(region, values=tuple(values))
 
 
+def _is_outweighed(region: Region, dot: Dot) -> bool:
+    return any(is_thin(region.extents[dot.axis], region.extents[x.axis]) for x in region.dots.values())
+
+
 def canonical(region: Region) -> Region:
-    region = rewrite(_chained(region), _unscaled_softmax, _same_on_both_sides)
+    region = _with_thin_products(rewrite(_chained(region), _unscaled_softmax, _same_on_both_sides))
     peaks = [i for i, v in enumerate(region.values) if isinstance(v, Reduce) and v.combiner in ("max", "min")]
     # A product that is rounded on its way into the maximum, but not on its way into `x - max`, overflows exp.
     feeding = (region.values[position] for position in region.needed_for(peaks))

@@ -25,6 +25,12 @@ class Rows:
         """How many statistics of a row wait for each other."""
         return sum(bool(loop.statistics) for loop in self.passes)
 
+    @property
+    def reading_passes(self) -> int:
+        """One that only computes on positions, such as the sum of a one-hot row, costs no memory traffic."""
+        reading = sum(bool(self._read(loop, [])) for loop in self.passes)
+        return reading or len(self.passes)
+
     @functools.cached_property
     def streamed_loads(self) -> dict[int, Load]:
         """The loads of the region's large inputs, which it reads once for each element."""

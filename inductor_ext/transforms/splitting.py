@@ -24,26 +24,33 @@ from inductor_ext.region.values import (
     map_indices,
 )
 from inductor_ext.transforms.nest import nest_of, step_roots, walk
+from inductor_ext.transforms.rewrites import is_statistic_along
 
 
 @dataclass(frozen=True)
 class Pieces:
     length: Expr
-    count: int
+    count: Expr
     innermost: bool = False
     """Where an output has a result of each piece, those of one element lie next to each other."""
+    within_tiles: bool = False
+    """The axis is a product's columns. Each piece is a group of them, which one tile's epilogue reduces."""
 
     @staticmethod
     def covering(extent: Expr, most: int, granule: int, innermost: bool = False) -> "Pieces":
         """Their length is in whole granules."""
         length = granule * ceiling(extent, most * granule)
-        return Pieces(length, int(ceiling(extent, int(length))) if extent.is_Integer else most, innermost)
+        return Pieces(length, ceiling(extent, int(length)) if extent.is_Integer else Integer(most), innermost)
 
-    def stacked(self, tensor: Tensor, address: Expr, piece: Symbol) -> tuple[Tensor, Expr]:
+    @staticmethod
+    def in_groups(extent: Expr, group: int) -> "Pieces":
+        return Pieces(Integer(group), ceiling(extent, group), within_tiles=True)
+
+    def stacked(self, tensor: Tensor, address: Expr, piece: Expr) -> tuple[Tensor, Expr]:
         """A dense tensor with a leading dimension for the pieces, and an address within it."""
         step, scale = (ONE, self.count) if self.innermost else (product(tensor.shape), 1)
         strides = step, *(expand(stride * scale) for stride in tensor.strides)
-        stacked = replace(tensor, shape=(Integer(self.count), *tensor.shape), strides=strides)
+        stacked = replace(tensor, shape=(self.count, *tensor.shape), strides=strides)
         return stacked, expand(address * scale + piece * step)
 
 
@@ -52,6 +59,8 @@ def split(region: Region, axis: Symbol, pieces: Pieces) -> Region:
 
     An output that is accumulated along the axis then holds the partial result of each piece.
     """
+    if pieces.within_tiles:
+        return _in_groups(region, axis, pieces)
     piece = region.fresh_axis("piece")
     whole = expand(piece * pieces.length + axis)
 
@@ -62,9 +71,7 @@ def split(region: Region, axis: Symbol, pieces: Pieces) -> Region:
         return part
 
     axes = (Axis(axis, pieces.length) if each.symbol == axis else each for each in region.axes)
-    region = replace(
-        region, axes=(Axis(piece, Integer(pieces.count)), *axes), values=tuple(map(moved, region.values))
-    )
+    region = replace(region, axes=(Axis(piece, pieces.count), *axes), values=tuple(map(moved, region.values)))
     outputs, stores = list(region.outputs), []
     for store in map(moved, region.stores):
         if axis not in store.axes and piece in region.spans[store.value]:
@@ -74,6 +81,20 @@ def split(region: Region, axis: Symbol, pieces: Pieces) -> Region:
             store = replace(store, mask=(*store.mask, Within(piece, ONE)))
         stores.append(store)
     return replace(region, outputs=tuple(outputs), stores=tuple(stores))
+
+
+def _in_groups(region: Region, axis: Symbol, pieces: Pieces) -> Region:
+    """For a region that stores only statistics along the axis. Each group's first lane stores them."""
+    piece, lane = region.space.divmod(axis, pieces.length)
+    values = (
+        replace(x, group=int(pieces.length)) if is_statistic_along(x, axis) else x for x in region.values
+    )
+    outputs, stores = list(region.outputs), []
+    for store in region.stores:
+        outputs[store.output], address = pieces.stacked(region.tensor_of(store), store.address, piece)
+        mask = Within(lane, ONE), *store.mask, *region.space.edges([axis])
+        stores.append(replace(store, axes=(*store.axes, axis), address=address, mask=mask))
+    return replace(region, outputs=tuple(outputs), values=tuple(values), stores=tuple(stores))
 
 
 @dataclass(frozen=True)
@@ -90,12 +111,13 @@ def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
 
     softmax(x)  ->  (peaks, totals) of each piece;  merge them all, and normalise this piece
     a @ b + c   ->  the product of each piece;      add them up, and add c
+    max(a @ b)  ->  the maximum of each piece;      the maximum of those
     """
     along = _accumulations_along(region, axis)
     early = [x for x in region.stores if axis in x.axes and along.isdisjoint(region.needed_for(x.args))]
     late = [store for store in region.stores if store not in early]
     first, part = with_stores(region, early), region.fresh_axis("part")
-    whole = Space(region.extents | {part: Integer(pieces.count)})
+    whole = Space(region.extents | {part: pieces.count})
     partials: dict[Value, tuple[Tensor, Expr]] = {}
     scalars = Scalars()
 
@@ -139,7 +161,7 @@ def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
         axes=tuple(Axis(*each) for each in whole.extents.items() if revisits or each[0] != axis),
         inputs=(*region.inputs, *(tensor for tensor, _ in partials.values())),
         values=tuple(scalars.values),
-        in_tiles=bool(region.dots),
+        in_tiles=not along.isdisjoint(region.dots),
     )
     second = without_dead_values(with_stores(second, [store.renumbered(moved) for store in late]))
     second = split(second, axis, pieces) if revisits else second
@@ -170,7 +192,12 @@ def _fields(region: Region, reduce: Reduce) -> list[Reduce]:
 def can_split_product(region: Region) -> bool:
     """Unbatched products of a static number of rows, all along one axis, where nothing waits for another."""
     axes = {dot.axis for dot in region.dots.values()}
-    if len(axes) != 1 or region.outer or not region.extents[region.rows].is_Integer:
+    if len(axes) != 1 or region.outer or region.thin_dots or not region.extents[region.rows].is_Integer:
         return False
-    along = _accumulations_along(region, *axes)
+    return takes_one_pass(region, *axes)
+
+
+def takes_one_pass(region: Region, axis: Symbol) -> bool:
+    """Whether none of the accumulations along an axis waits for another."""
+    along = _accumulations_along(region, axis)
     return along.isdisjoint(region.needed_for(step_roots(region, along, ())))

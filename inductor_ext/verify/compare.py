@@ -27,6 +27,8 @@ def run_verified(
     """`tensors` are the inputs and then the outputs. Raises `Mismatch`."""
     memory = [flat_memory(tensor) for tensor in tensors]
     inputs, outputs = memory[: len(region.inputs)], memory[len(region.inputs) :]
+    overwritten = {output.data_ptr() for output in outputs}
+    inputs = [each.clone() if each.data_ptr() in overwritten else each for each in inputs]
     launch()
     with torch.autocast(tensors[0].device.type, enabled=False):
         for store in region.stores:

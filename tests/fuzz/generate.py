@@ -201,6 +201,39 @@ class _Writer:
         )
         self.let(f"({scores}{softmax} @ {v}).nan_to_num(3.0)")
 
+    def adapter(self, x):
+        """A thin product beside a deep one."""
+        _require(len(x.shape) >= 2 and x.dtype in _FLOATS)
+        k, n, rank, dtype = (
+            x.shape[-1],
+            self.size(),
+            self.pick((1, 4, 8, 20)),
+            self.pick((x.dtype, torch.float32)),
+        )
+        deep = f"({x} @ {self.weight(x, k, 96)}).tanh()"
+        down, up = (self.input(shape, dtype, scale=0.125) for shape in ((96, rank), (rank, n)))
+        thin = f"{deep}.to({down}.dtype) @ {down} @ {up}{self.pick(('', ' * 2', '.abs()'))}"
+        self.let(f"({deep} @ {self.input((96, n), x.dtype, scale=0.125)} + {thin}).to({x}.dtype)")
+
+    def head(self, x):
+        """A product that is wider than a tile, of which only statistics of each row are kept."""
+        _require(len(x.shape) in (2, 3) and x.dtype in _FLOATS and 1 < math.prod(x.shape[:-1]) <= 100)
+        width = self.pick((257, 300, 512, 601))
+        bias = self.input((width,), x.dtype) if self.chance(0.3) else None
+        z = f"F.linear({x}, {self.weight(x, width, x.shape[-1])}, {bias})"
+        z += self.pick(("", ".to(F32)", ".to(F32)", ".tanh().mul(3)", ".div(0.7)"))
+        labels = f"{self.input(x.shape[:-1], torch.int64, below=width)}"
+        if self.chance(0.3):
+            z, labels = f"{z}[..., :-1, :]", f"{labels}[..., 1:]"
+        settings = self.pick(("", ", reduction='none'", ", reduction='sum'", ", label_smoothing=0.1"))
+        forms = (
+            f"F.cross_entropy({z}.flatten(0, -2), {labels}.flatten(){settings})",
+            f"F.cross_entropy({z}.flatten(0, -2), {labels}.flatten() % 5, ignore_index=4{settings})",
+            *(f"{z}.{op}(-1).gather(-1, {labels}[..., None])" for op in ("log_softmax", "softmax")),
+            *(f"{z}.{op}(-1)" for op in ("logsumexp", "var", "square().mean")),
+        )
+        self.let(self.pick(forms))
+
     def reduction(self, x):
         dim, keep = self.dim(x), self.chance(0.5)
         dims = self.rng.sample(range(len(x.shape)), self.rng.randint(1, len(x.shape)))
@@ -362,7 +395,7 @@ class _Writer:
         dtype = self.pick((torch.int8, *_INTEGERS) if self.chance(0.12) else list(_FLOATS))
         self.values.append(self.input(shape, dtype))
         anchors = (self.matmul, self.matmul, self.siblings, self.reduction, self.reduction, self.norm)
-        anchors += (self.attention,)
+        anchors += (self.attention, self.pick((self.adapter, self.head)))
         around = (*[self.pointwise] * 4, *[self.view] * 4, self.cast, self.lookup, self.mutation)
         rare = (self.picked_rows, self.write_rows, self.size_as_scalar, self.size_as_scalar)
         for _ in range(self.pick((1, 1, 2) if self.gradients else (1, 2, 2, 3))):

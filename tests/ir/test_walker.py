@@ -81,7 +81,7 @@ def test_the_softmax_and_both_products_are_one_pass_over_the_keys():
 @pytest.mark.numerical
 def test_its_keys_can_be_split():
     sketch, eager, args = attention("causal")
-    stages = in_two_stages(sketch.region(), symbol("j"), Pieces(Integer(64), 3))
+    stages = in_two_stages(sketch.region(), symbol("j"), Pieces(Integer(64), Integer(3)))
     [got] = run(stages.second, [*args, *run(stages.first, args)])
     assert_accurate(got, eager(*args), eager(*(x.double() for x in args)))
 

@@ -60,7 +60,7 @@ def without_its_wait(text):
 
 
 def waiting_in_the_loop(text):
-    """Triton's pipeliner starts the first loads above it."""
+    """Before Triton 3.9, its pipeliner starts the first loads above it."""
     return re.sub(r"(    for .*:\n)", rf"\1    {WAIT}", without_its_wait(text))
 
 
@@ -80,10 +80,11 @@ def test_the_check_rejects_a_load_above_the_wait(edit):
     [kernel] = explain(F.linear, (meta(2, 1024), meta(1024, 1024)), options=ALL).kernels
     source, _ = kernel._launch
     assert read_resources(compile_source(source, H100.chip)).fault is None
-    assert (
-        read_resources(compile_source(replace(source, text=edit(source.text)), H100.chip)).fault == RUNS_AHEAD
-    )
-    if edit is not waiting_in_the_loop:
+    edited = read_resources(compile_source(replace(source, text=edit(source.text)), H100.chip))
+    if edit is waiting_in_the_loop:
+        assert edited.fault == (RUNS_AHEAD if "cp.async" in before_the_wait(edited) else None)
+    else:
+        assert edited.fault == RUNS_AHEAD
         with pytest.raises(inductor_ext.SyncError, match="does not wait for the kernel before"):
             inductor_ext.check(kernel, edit(kernel.source))
 

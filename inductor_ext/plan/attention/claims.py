@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.attention import Attention
@@ -12,7 +12,7 @@ from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.plan.attention.search import fused_attention, is_fused_attention, written_attentions
 from inductor_ext.plan.attention.site import AttentionSite
 from inductor_ext.plan.baseline import inductors_us
-from inductor_ext.plan.calls import step_of
+from inductor_ext.plan.calls import step_of_node
 from inductor_ext.plan.pricing import MANY_ROWS, MOST_LOSS_AT_MANY_ROWS, Pricing, has_static_rows
 from inductor_ext.plan.workspace import Decision, Leave, Workspace
 from inductor_ext.region.candidate import Candidate
@@ -48,10 +48,10 @@ def _take_written(workspace: Workspace, readings: list[Attention]) -> None:
                 if isinstance(decision, Leave):
                     raise Unsupported(decision.reason)
                 decision.apply(workspace)
-                workspace.not_attention.pop(attention.result, None)
+                workspace.missed.pop(attention.result, None)
                 return
             except (Unsupported, NothingFits) as reason:
-                workspace.not_attention[attention.result] = str(reason)
+                workspace.missed[attention.result] = "attention", str(reason)
 
 
 def _decide(workspace: Workspace, attention: Attention) -> Decision:
@@ -61,9 +61,7 @@ def _decide(workspace: Workspace, attention: Attention) -> Decision:
     may_split = has_static_rows(candidate) and not workspace.options.batch_invariant
     pieces, ours_us = attention_tiles.plan(problem, target, may_split)
     if attention.is_fused:
-        node = attention.first
-        args, kwargs = map_arg((node.args, node.kwargs), fake)
-        theirs_us = step_of(node.target, args, kwargs, fake(node), target).us + site.unfused().us(target)  # type: ignore[arg-type]
+        theirs_us = step_of_node(attention.first, target).us + site.unfused().us(target)
     else:
         theirs_us = inductors_us([attention.first, attention.result], site.unfused(), target)
     if not workspace.only_if_faster:

@@ -11,6 +11,7 @@ from inductor_ext.fx.attention import Attention, AttentionTranslator
 from inductor_ext.fx.matmuls import operands_of
 from inductor_ext.fx.nodes import fake, is_tensor, op_name, size_bytes, tensor_inputs
 from inductor_ext.fx.placement import BATCH, KEY, K, M, N
+from inductor_ext.fx.pointwise import FILLS
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.views import view_source
 from inductor_ext.plan.attention.search import between_products
@@ -110,7 +111,7 @@ class AttentionSite:
                 "where",
                 "clone",
                 "convert_element_type",
-                "full",
+                *FILLS,
             )
             if is_plumbing or not fake(node).is_floating_point():
                 found.add(node)

@@ -40,6 +40,11 @@ class Choice:
         return [anchor for site in self.sites for anchor in site.anchors]
 
     @property
+    def anchor(self) -> Node:
+        """The matmul that it was grown from."""
+        return self.sites[-1].anchor
+
+    @property
     def saved_us(self) -> float:
         return self.inductors_us - self.plan.predicted_us
 
@@ -73,7 +78,7 @@ class Chooser:
 
     def _partners_worth_us(self, choice: Choice) -> float:
         """If every product has to be ours, a partner is spared a launch of its own, which may be a loss."""
-        if not self._takes_all or not (partners := choice.anchors[:-1]):
+        if not self._takes_all or not (partners := [x for x in choice.anchors if x is not choice.anchor]):
             return 0
         return sum(map(self._loss_alone_us, partners)) + NOISE_SHARE * choice.plan.predicted_us
 
@@ -94,7 +99,7 @@ class Chooser:
         partners = partners_of(anchor, site.epilogue.grown, self._fusion)
         for first in range(len(partners)):
             with contextlib.suppress(Unsupported):
-                yield MatmulSite([*partners[first:], anchor], self._fusion)
+                yield MatmulSite(sorted([*partners[first:], anchor]), self._fusion)
                 return
 
     def _priced(self, site: MatmulSite, prologue: Collection[Node], alone: bool = False) -> Choice:

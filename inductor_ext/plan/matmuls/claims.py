@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.matmuls import is_matmul, operands_of
+from inductor_ext.fx.matmuls import MATMUL_OPS, is_matmul, operands_of
 from inductor_ext.fx.nodes import op_name
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.plan.baseline import library_problem
 from inductor_ext.plan.matmuls.choices import NOISE_SHARE, Choice, Chooser
 from inductor_ext.plan.matmuls.library import can_pad, use_padded_operands
-from inductor_ext.plan.matmuls.operands import siblings_of
+from inductor_ext.plan.matmuls.operands import siblings_of, thin_among
 from inductor_ext.plan.matmuls.padding import padded_copy
 from inductor_ext.plan.workspace import Decision, Leave, Workspace
 from schedules.matmul import Matmul, NothingFits
@@ -21,8 +21,22 @@ from schedules.planning import Plan, plan_library
 
 
 def take_matmuls(workspace: Workspace) -> None:
-    """Later ones go first: an op that joins two products then falls to the one that need not wait."""
-    workspace.decide_each([*filter(is_matmul, reversed(workspace.graph.nodes))], _decide)
+    """Later ones go first: an op that joins two products then falls to the one that need not wait.
+
+    Thin ones go last, since a deeper product may take them in.
+    """
+    matmuls = [*filter(is_matmul, reversed(workspace.graph.nodes))]
+    thin = thin_among(node for node in matmuls if op_name(node) in MATMUL_OPS)
+    workspace.decide_each(sorted(matmuls, key=thin.__contains__), _decide)
+
+
+def decide_alone(workspace: Workspace, anchor: Node, must_take: bool) -> Decision:
+    """For a matmul that may share its launch with no other, and has only an elementwise epilogue."""
+    chooser = Chooser(workspace.fusion, workspace.pricing(anchor), takes_all=not workspace.only_if_faster)
+    choice = chooser.plainest(anchor)
+    if must_take or not workspace.only_if_faster:
+        return Take(choice)
+    return _against_the_library(workspace, choice, chooser)
 
 
 def _decide(workspace: Workspace, anchor: Node) -> Decision:
@@ -65,7 +79,7 @@ def _together(first: Choice, siblings: list[Node], chooser: Chooser, careful: bo
 
 
 def _against_the_library(workspace: Workspace, choice: Choice, chooser: Chooser) -> Decision:
-    referee, anchor = workspace.referee, choice.anchors[-1]
+    referee, anchor = workspace.referee, choice.anchor
     library = plan_library(library_problem(anchor), choice.unfused, workspace.pricing(anchor).target)
     if referee and not any(choice.plan.copies + library.copies) and choice.plan.splits == 1:
         ours_us = referee.ours_us(workspace.spec(anchor, choice.candidate, choice.plan.main_loop))

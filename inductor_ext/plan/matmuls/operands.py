@@ -1,19 +1,23 @@
 """Where a matmul's operands come from: which are shared, and which are better computed than loaded."""
 
+import collections
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from torch.fx import Node
 
 from inductor_ext.fx.matmuls import MATMUL_OPS, operands_of
-from inductor_ext.fx.nodes import element_count, is_tensor, op_name, tensor_inputs
+from inductor_ext.fx.nodes import element_count, fake, is_tensor, op_name, tensor_inputs
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.plan.baseline import forced_into_memory
 from inductor_ext.plan.fusion import Fusion, is_elementwise
+from inductor_ext.region.candidate import hint
+from inductor_ext.transforms.rewrites import is_thin
 
 _MOST_PROLOGUE_NODES = 16
 _MOST_PARTNERS = _MOST_SIBLINGS = 3
-_MOST_NODES_BETWEEN = 32
+_MOST_THIN_PARTNERS = 3
+_MOST_NODES_BETWEEN = 48
 
 
 def siblings_of(anchor: Node, fusion: Fusion) -> list[Node]:
@@ -29,7 +33,7 @@ def siblings_of(anchor: Node, fusion: Fusion) -> list[Node]:
 
 
 def partners_of(anchor: Node, members: Collection[Node], fusion: Fusion) -> list[Node]:
-    """Earlier products of the same shape that are computed only to be combined with this one."""
+    """The products that are computed only to be combined with this one: earlier ones, and thin ones."""
     between, found = set(members), []
     pending = {source for node in members if node is not anchor for source in tensor_inputs(node)} - between
     while pending and len(between) < len(members) + _MOST_NODES_BETWEEN:
@@ -42,7 +46,25 @@ def partners_of(anchor: Node, members: Collection[Node], fusion: Fusion) -> list
         elif fusion.computable(node) and is_elementwise(node):
             between.add(node)
             pending.update(tensor_inputs(node))
-    return sorted(node for node in found[:_MOST_PARTNERS] if node < anchor)
+    thin = [node for node in found if is_thin_beside(node, anchor)]
+    deep = [node for node in found if node not in thin and not is_thin_beside(anchor, node)]
+    return sorted([*thin[:_MOST_THIN_PARTNERS], *(node for node in deep[:_MOST_PARTNERS] if node < anchor)])
+
+
+def is_thin_beside(node: Node, other: Node) -> bool:
+    return is_thin(*(fake(operands_of(each)[0]).shape[-1] for each in (node, other)))
+
+
+def thin_among(products: Iterable[Node]) -> set[Node]:
+    """Those that are thin beside another of their shape, whose epilogue may therefore take them."""
+    by_shape = collections.defaultdict(list)
+    for node in products:
+        by_shape[tuple(map(hint, fake(node).shape))].append(node)
+    thin: set[Node] = set()
+    for nodes in by_shape.values():
+        deepest = max(nodes, key=lambda node: hint(fake(operands_of(node)[0]).shape[-1]))
+        thin.update(node for node in nodes if is_thin_beside(node, deepest))
+    return thin
 
 
 def prologue_of(anchor: Node, base: Node, readers: Collection[Node], fusion: Fusion) -> set[Node]:

@@ -17,7 +17,7 @@ from inductor_ext.fx.views import final_readers
 from inductor_ext.plan.baseline import Boundary, inductor_would_inline, stored_for_others
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.matmuls.epilogue import Epilogue
-from inductor_ext.plan.matmuls.operands import prologue_of
+from inductor_ext.plan.matmuls.operands import prologue_of, thin_among
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.index import ONE, Index, Space, ceiling, contiguous_strides, known_divisor, symbol
 from inductor_ext.transforms.rewrites import canonical
@@ -32,9 +32,13 @@ class MatmulSite:
 
     def __init__(self, anchors: Sequence[Node], fusion: Fusion, plain: bool = False) -> None:
         """The anchors are in graph order. A `plain` site's epilogue is only elementwise."""
-        self.anchors, self.anchor, self._fusion, self._sizes = anchors, anchors[-1], fusion, Sizes()
-        if len({(operand_dtype(anchor), self._sizes.shape(anchor)) for anchor in anchors}) > 1:
+        self.anchors, self._fusion, self._sizes = anchors, fusion, Sizes()
+        thin, dtypes = thin_among(anchors), {anchor: operand_dtype(anchor) for anchor in anchors}
+        *_, self.anchor = deep = [anchor for anchor in anchors if anchor not in thin] or anchors
+        if len({dtypes[anchor] for anchor in deep}) > 1 or len(set(map(self._sizes.shape, anchors))) > 1:
             raise Unsupported("the products differ in shape or dtype")
+        if any(not dtypes[anchor].is_float for anchor in thin):
+            raise Unsupported("a thin product of integers is not supported")
         self.operands = [operand for anchor in anchors for operand in operands_of(anchor)]
         *batch, m, n = self._sizes.shape(self.anchor)
         self._depths: dict[Expr, Symbol] = {}
@@ -118,6 +122,8 @@ class MatmulSite:
         candidate = candidate.with_region(canonical(candidate.region))
         if not 0 < len(candidate.region.dots) <= _MOST_ACCUMULATORS:
             raise Unsupported(f"it needs {len(candidate.region.dots)} accumulators")
+        if len({candidate.region.values[dot.left].dtype for dot in candidate.region.dots.values()}) > 1:
+            raise Unsupported("the products differ in dtype")
         return candidate
 
     def _narrowed_space(self) -> Space:

@@ -53,7 +53,8 @@ def _decide(workspace: Workspace, anchor: Node, convolves: bool) -> Decision:
         site = ReductionSite(anchor, workspace.fusion, chains=False)
         candidate = site.candidate()
     problem, extents = pricing.problem(candidate), candidate.region.extents
-    if workspace.only_if_faster and (reason := _loss(site, candidate, problem, convolves)):
+    may_lose = workspace.only_if_faster and workspace.wanted.isdisjoint(site.reductions)
+    if may_lose and (reason := _loss(site, candidate, problem, convolves)):
         # Taking a reduction from beside a declined one would split Inductor's kernel in two.
         return Leave(site.reductions, reason)
 
@@ -112,9 +113,10 @@ class Take:
         results = workspace.launch([site.anchor, *site.reductions, *site.column_sums], self.candidate)
         for position, node in enumerate(outputs):
             if node in site.column_sums:
-                total = workspace.call(node, torch.ops.aten.sum.dim_IntList, results[position], [0])
+                partials = results[position]
+                total = workspace.call(partials, node, torch.ops.aten.sum.dim_IntList, partials, [0])
                 convert = torch.ops.prims.convert_element_type.default
-                results[position] = workspace.call(node, convert, total, fake(node).dtype)
+                results[position] = workspace.call(total, node, convert, total, fake(node).dtype)
         workspace.surgeon.replace(outputs, results)
 
 
