@@ -73,7 +73,7 @@ def _kind(timing: Timing) -> str:
     if not isinstance(problem, Matmul):
         return type(problem).__name__.lower()
     if problem.a_dtype != problem.b_dtype:
-        return f"{8 * problem.item_bytes[1]}-bit weights"
+        return f"{8 * problem.item_bytes[1]:g}-bit weights"
     return "16-bit" if problem.item_bytes == (2, 2) else "tf32" if problem.tf32 else problem.dtype
 
 

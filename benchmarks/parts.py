@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.cases import attention, chains, finetuning, matmuls, reductions
+from benchmarks.cases import attention, chains, finetuning, matmuls, reductions, serving
 from benchmarks.cases.models import decoding, prefill, training
 from inductor_ext.calibrate import cases as calibration
 from inductor_ext.cli.llama import SIZES, Config
-from inductor_ext.measure import programs
+from inductor_ext.measure import programs, served
 from inductor_ext.measure.case import Case
 from inductor_ext.measure.programs import bias_gelu, bias_relu, matmul, reduction
 
@@ -108,6 +108,17 @@ PARTS = {
         (finetuning.scoring(4, 16, 300), finetuning.head(4, 16, 300, False, chunk_loss=True)),
     ),
     "lora": Part((finetuning.lora("1b", 2048),), (finetuning.lora("tiny", 4, _TINY),), models=True),
+    "narrow": Part(
+        serving.NARROW,
+        (
+            serving.case(served.four_bit_weights, served.four_bit_inputs, (2, 16, 128), "four-bit"),
+            serving.case(served.fp8_product, served.fp8_product_inputs, (16, 16, 32), "fp8-product"),
+            programs.split_float32(16, 16, 32),
+        ),
+    ),
+    "experts": Part(
+        serving.EXPERTS, (serving.case(served.layer_of_experts, served.experts_inputs, (4, 16, 16, 4, 2)),)
+    ),
     "sums": Part(
         reductions.sweep(programs.row_sum, programs.residual_norm),
         (reduction(programs.residual_norm, 4, 64, "on-chip"),),
@@ -127,7 +138,7 @@ NAMES = (FORMS, NUMERICS, SANITISER, *PARTS, MAX_AUTOTUNE)
 
 _LIKE_ANOTHER = (
     *("skinny", "tma", "norms", "attention", "sums", "norm-backward"),
-    *("llama-1b", "llama-long", "llama-8b", "heads", "lora"),
+    *("llama-1b", "llama-long", "llama-8b", "heads", "lora", "narrow", "experts"),
 )
 REHEARSED = tuple(name for name in NAMES if name not in _LIKE_ANOTHER)
 """Each tiny case costs seconds, so the others are rehearsed only when they are named."""

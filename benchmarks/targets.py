@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from benchmarks.cases.serving import RECORDED_US
 from benchmarks.records import CUDA_GRAPH, MODES, NO_GRAPH
 
 
@@ -16,6 +17,10 @@ def bandwidth_share(record, mode):
     return record["moved_bytes"] / record["contenders"]["ours"][mode]["us"] / 1e3 / record["copy_gb_per_s"]
 
 
+def _over_sglang(record, mode):
+    return RECORDED_US[record["case"]] / record["contenders"]["ours"][mode]["us"]
+
+
 def _inductors_over_ours(key):
     return lambda record, mode: record["contenders"]["inductor"][key] / record["contenders"]["ours"][key]
 
@@ -26,7 +31,7 @@ def _tagged(tag):
 
 def _has_default_options(record):
     return not any(
-        tag in ("launches", "barriers") or tag.startswith(("gluon", "tma", "chunked"))
+        tag in ("launches", "barriers") or tag.startswith(("gluon", "tma", "chunked", "split"))
         for tag in record["tags"]
     )
 
@@ -117,6 +122,20 @@ TARGETS = (
     Target("a head and its loss, over Inductor", _tagged("head"), speedup, 1.05),
     Target("chunk_loss, trained head, over Inductor", _tagged("chunked-head-trained"), speedup, 0.8),
     Target("chunk_loss, frozen head, over Inductor", _tagged("chunked-head-frozen"), speedup, 0.7),
+    Target("FP8 weights, share of copy bandwidth", _tagged("fp8-weights"), bandwidth_share, 0.8),
+    Target("4-bit weights, share of copy bandwidth", _tagged("four-bit"), bandwidth_share, 0.7),
+    Target("FP8 products, over Inductor", _tagged("fp8-product"), speedup, 1.05),
+    Target(
+        "experts, up to 64 tokens, over SGLang",
+        _tagged("experts-few"),
+        _over_sglang,
+        1.1,
+        modes=(CUDA_GRAPH,),
+    ),
+    Target(
+        "experts, more tokens, over SGLang", _tagged("experts-many"), _over_sglang, 1.0, modes=(CUDA_GRAPH,)
+    ),
+    Target("split_float32, over cuBLAS", _tagged("split-float32"), speedup, 1.6),
     Target("default options, over Inductor", _has_default_options, speedup, 0.97, in_every_case=True),
     Target(
         "default options, over max-autotune", _was_autotuned, _over_max_autotune, 1.0, rival="max-autotune"

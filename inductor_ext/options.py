@@ -21,6 +21,8 @@ class Options:
     batch_invariant: bool = False
     dependent_launch: bool = True
     chunk_loss: bool = False
+    split_float32: Literal[True, False, None] = None
+    """None leaves it to the GPU's calibration profile, and without one is False."""
 
     def __post_init__(self) -> None:
         if self.simulate is not None:

@@ -63,12 +63,19 @@ def write(
     spec: Spec, variant: Variant, strategy: Strategy, schedule: Schedule, dependent: bool = False
 ) -> tuple[Source, tuple[int, int]]:
     """The text of a region under one schedule, with its counts of barriers."""
-    return _write(spec.name, variant, strategy, schedule, dependent, spec.options.barriers == "pruned")
+    prune = spec.options.barriers == "pruned"
+    return _write(spec.name, variant, strategy, schedule, dependent, prune, spec.chip.converts_float8)
 
 
 @functools.lru_cache(maxsize=4096)
 def _write(
-    name: str, variant: Variant, strategy: Strategy, schedule: Schedule, dependent: bool, prune: bool
+    name: str,
+    variant: Variant,
+    strategy: Strategy,
+    schedule: Schedule,
+    dependent: bool,
+    prune: bool,
+    converts_float8: bool,
 ) -> tuple[Source, tuple[int, int]]:
     """The stages, in order."""
     verify_region(variant.region)
@@ -80,7 +87,8 @@ def _write(
         body = prune_barriers(body, guards_shared_memory=TRITON_GUARDS_SHARED_MEMORY)
     body = merge_duplicates(hoist_invariants(body))
     verify(body)
-    return emit(name, replace(program, body=body), variant.region, schedule), (inserted, count_barriers(body))
+    source = emit(name, replace(program, body=body), variant.region, schedule, converts_float8)
+    return source, (inserted, count_barriers(body))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -116,7 +124,7 @@ def _build(spec: Spec, variant: Variant, sizes: tuple[int, ...]) -> Built:
             log.debug("%s cannot use %s: %s", spec.name, strategy.name, error)
             last_error = error
             continue
-        if not built.resources.spill_bytes:
+        if strategy.on_request or not built.resources.spill_bytes:
             return built
         spilling.append(built)
     if spilling:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.ir import ring, tma, walker
+from inductor_ext.ir import tma, walker
+from inductor_ext.ir.gluon import ring
+from inductor_ext.ir.gluon.warps import build_across_warps
 from inductor_ext.ir.program import Program
 from inductor_ext.ir.tiles import Frame
-from inductor_ext.ir.warps import build_across_warps
 from inductor_ext.region.region import Kind, Region
 from inductor_ext.transforms.descriptors import within_tma_limits
 from inductor_ext.transforms.nest import nest_of

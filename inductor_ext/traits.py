@@ -10,7 +10,7 @@ from schedules.attention_tiles import AttentionSchedule
 from schedules.matmul import Matmul, MatmulSchedule
 from schedules.reduction import Reduction, ReductionSchedule
 
-DEPENDENT = "dependent launch"
+DEPENDENT, SPLIT_FLOAT32 = "dependent launch", "split_float32"
 
 
 def traits_of(
@@ -44,8 +44,10 @@ def traits_of(
 def _of_a_matmul(region: Region, problem: Matmul, schedule: MatmulSchedule) -> Iterator[str]:
     yield schedule.instruction
     yield "tf32" if problem.tf32 and problem.dtype == "float32" else problem.dtype
+    roots = (each for dot in region.dots.values() for each in (dot.left, dot.right))
+    operands = [region.values[x] for x in region.needed_for(roots, through_accumulations=False)]
     found = {
-        "batched": problem.batch > 1 and not region.is_split,
+        "batched": problem.batch > 1 and not (region.is_split or region.groups),
         "side by side": region.matmuls_side_by_side > 1,
         "several accumulators": problem.accumulators > 1,
         "computed operand": any(problem.prologue.operations),
@@ -54,6 +56,13 @@ def _of_a_matmul(region: Region, problem: Matmul, schedule: MatmulSchedule) -> I
         "statistic in the loop": problem.prologue.running > 0,
         "reducing epilogue": problem.reduced_n > 1,
         "thin product": bool(region.thin_dots),
+        "packed operand": max(problem.packed) > 1,
+        "FP8 operand": problem.b_dtype.startswith("float8") and problem.b_dtype != problem.dtype,
+        "gathered operand": any(isinstance(x, Load) and x.args for x in operands),
+        "groups of rows": bool(region.groups),
+        "promoted": problem.promoted and not problem.split,
+        "scaled steps": any(dot.scales for dot in region.dots.values()),
+        SPLIT_FLOAT32: problem.split,
     }
     yield from (trait for trait, holds in found.items() if holds)
 

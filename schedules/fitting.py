@@ -9,6 +9,7 @@ from typing import Literal
 from schedules import footprint
 from schedules.cost import dram_us, predict_us
 from schedules.matmul import (
+    PROMOTED_DEPTH,
     SMALLEST_SIDE,
     Matmul,
     MatmulSchedule,
@@ -19,7 +20,7 @@ from schedules.matmul import (
     instructions_for,
 )
 from schedules.target import Target
-from schedules.units import ITEM_BYTES, ceil_div, clamp, next_power_of_two
+from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div, clamp, next_power_of_two
 
 Resource = Literal["shared memory", "registers"]
 
@@ -138,7 +139,12 @@ def shrink(
 
 
 def safer(problem: Matmul, schedule: MatmulSchedule, target: Target) -> tuple[Matmul, MatmulSchedule] | None:
-    """After a fault of wgmma in the binary: wait for each step, and failing that, use another instruction."""
+    """After a fault of wgmma in the binary: wait for each step, and failing that, use another instruction.
+
+    The one fault of mma.sync is a step that is too shallow.
+    """
+    if schedule.instruction == "mma.sync" and schedule.tile.block_k < _SWIZZLE_BYTES:
+        return problem, _complete(problem, replace(schedule.tile, block_k=2 * schedule.tile.block_k), target)
     problem = replace(problem, awaited=True)
     if schedule.instruction == "wgmma" and not schedule.awaited:
         return problem, replace(schedule, awaited=True)
@@ -191,7 +197,7 @@ def _variations(problem: Matmul, seed: Tile, target: Target) -> Iterator[Tile]:
     """The seed's neighbours in depth, stages and warps. They stay among what tuned kernels use."""
     block_m, block_n, block_k, warps = seed.block_m, seed.block_n, seed.block_k, seed.warps
     instruction = instruction_for(problem, seed, target)
-    deepest = block_k if instruction.name == "fma" else 2 * _SWIZZLE_BYTES // problem.item_bytes[1]
+    deepest = block_k if instruction.name == "fma" else int(2 * _SWIZZLE_BYTES / problem.item_bytes[1])
     for depth in (block_k, block_k // 2, clamp(deepest, block_k, 2 * block_k)):
         depth = _block_k(problem, depth, target)
         for stages in range(3, _MOST_STAGES + 1):
@@ -203,6 +209,7 @@ def _variations(problem: Matmul, seed: Tile, target: Target) -> Iterator[Tile]:
 
 
 def _block_k(problem: Matmul, wanted: int, target: Target) -> int:
+    wanted = min(wanted, PROMOTED_DEPTH) if problem.promoted else wanted
     return clamp(next_power_of_two(problem.k), _smallest_k(problem, target), wanted)
 
 
@@ -220,7 +227,9 @@ def _warps(problem: Matmul, area: int, target: Target) -> int:
 
 
 def _smallest_k(problem: Matmul, target: Target) -> int:
-    return max(SMALLEST_SIDE, instructions_for(problem, target)[0].shape[2])
+    """A step holds a whole vector of each row of a packed operand."""
+    vector = int(VECTOR_BYTES / min(problem.item_bytes)) if max(problem.packed) > 1 else 1
+    return max(SMALLEST_SIDE, instructions_for(problem, target)[0].shape[2], vector)
 
 
 def _halved(problem: Matmul, tile: Tile, target: Target) -> Tile:

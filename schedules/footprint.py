@@ -6,7 +6,7 @@ They only prune. The compiled binary has the last word, since Triton's allocatio
 import math
 from typing import NamedTuple
 
-from schedules.matmul import Matmul, Tile, instruction_for
+from schedules.matmul import SPLIT_PARTS, Matmul, Tile, instruction_for
 from schedules.target import Chip, Instruction, Target
 from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, VECTOR_BYTES, ceil_div, round_up
 
@@ -27,6 +27,8 @@ def restaged(problem: Matmul, instruction: Instruction) -> tuple[bool, bool]:
     """
     if not instruction.asynchronous:
         return False, False
+    if problem.split:
+        return False, True
     dtype, (a_along_k, b_along_k) = problem.dtype, problem.along_k
     transposes = ITEM_BYTES[dtype] == 2
     a_computed, b_computed = problem.prologue.operations
@@ -46,11 +48,12 @@ def _pipeline_bytes(problem: Matmul, tile: Tile, instruction: Instruction) -> in
     inner_k, again = problem.prologue.inner_k, restaged(problem, instruction)
     # An inner product keeps its left operand, and its right one takes A's place in the stages.
     total, sides = tile.block_m * inner_k * problem.item_bytes[0], (inner_k or tile.block_m, tile.block_n)
+    restaged_bytes = SPLIT_PARTS * ITEM_BYTES["bfloat16"] if problem.split else ITEM_BYTES[problem.dtype]
     for operand in (0, 1):
         buffers = stages if problem.load_bytes[operand] >= ASYNC_COPY_BYTES else 1
-        item_bytes = buffers * problem.item_bytes[operand] + again[operand] * ITEM_BYTES[problem.dtype]
+        item_bytes = buffers * problem.item_bytes[operand] + again[operand] * restaged_bytes
         total += sides[operand] * tile.block_k * item_bytes
-    return total
+    return math.ceil(total)
 
 
 def scratch_bytes(problem: Matmul, tile: Tile, slices: int) -> int:
@@ -71,15 +74,19 @@ def loop_registers(problem: Matmul, tile: Tile, target: Target) -> int:
 def _loop_registers(problem: Matmul, tile: Tile, instruction: Instruction, chip: Chip) -> int:
     threads, sides = tile.warps * chip.warp_size, (tile.block_m, tile.block_n)
     accumulators = ceil_div(tile.block_m * tile.block_n, threads)
-    total = _BOOKKEEPING_REGISTERS + accumulators
+    total = _BOOKKEEPING_REGISTERS + accumulators * (1 + problem.promoted)
     for operand, load_bytes in enumerate(problem.load_bytes):
-        loads = ceil_div(sides[operand] * tile.block_k * problem.item_bytes[operand], threads * load_bytes)
+        loads = math.ceil(
+            sides[operand] * tile.block_k * problem.item_bytes[operand] / (threads * load_bytes)
+        )
         total += loads * (2 if load_bytes == VECTOR_BYTES else 3)
     if problem.prologue.operations[0]:
         total += (1 + problem.prologue.running) * ceil_div(tile.block_m * tile.block_k, threads)
     if not instruction.asynchronous:
         # A square of accumulators needs a fragment of A and of B for each side, double-buffered.
         total += 4 * math.isqrt(accumulators)
+        if problem.split:  # A warp holds every part of its share of a step's operands.
+            total += SPLIT_PARTS * math.isqrt(accumulators) * tile.block_k // 8
     return total
 
 

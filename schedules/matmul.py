@@ -2,12 +2,16 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from schedules.target import Instruction, Target
 from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div
 
 SMALLEST_SIDE = 16
+PROMOTED_DEPTH = 128
+"""FP8 tensor cores keep fewer bits than float32, so they add up at most this many terms, as in torch."""
+SPLIT_PARTS, SPLIT_PRODUCTS = 3, 6
+"""A float32 is three bfloat16 parts. Of the nine products of parts, three are too small to count."""
 
 
 class NothingFits(ValueError):
@@ -73,6 +77,12 @@ class Matmul:
     """Each step's wgmmas must finish before the next step starts, as when A is computed in registers."""
     reduced_n: int = 1
     """It reduces runs of this many, which must also lie in one slice."""
+    packed: tuple[int, int] = (1, 1)
+    """How many of A's elements, and of B's, share one stored item."""
+    promoted: bool = False
+    """Each step's product starts from zero, and is added to the total outside the tensor cores."""
+    split: bool = False
+    """Float32 operands are multiplied as bfloat16 parts."""
 
     def __post_init__(self) -> None:
         _require_positive(self, "m", "n", "k", "batch")
@@ -102,8 +112,9 @@ class Matmul:
         return self.accumulators * max(self.reduced_n, SMALLEST_SIDE)
 
     @functools.cached_property
-    def item_bytes(self) -> tuple[int, int]:
-        return ITEM_BYTES[self.a_dtype], ITEM_BYTES[self.b_dtype]
+    def item_bytes(self) -> tuple[float, float]:
+        """What one element of A, and of B, takes in memory."""
+        return ITEM_BYTES[self.a_dtype] / self.packed[0], ITEM_BYTES[self.b_dtype] / self.packed[1]
 
     @property
     def strides(self) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -121,17 +132,17 @@ class Matmul:
         if self.vector_bytes:
             return self.vector_bytes
         (a_m, a_k), (b_k, b_n) = self.strides
-        a_item, b_item = self.item_bytes
+        a_item, b_item = ITEM_BYTES[self.a_dtype], ITEM_BYTES[self.b_dtype]
         return _load_bytes(a_item, self.m, a_m, a_k), _load_bytes(b_item, self.n, b_n, b_k)
 
     @property
     def operand_bytes(self) -> tuple[int, int]:
         a_item, b_item = self.item_bytes
-        return self.batch * self.m * self.k * a_item, self.batch * self.k * self.n * b_item
+        return int(self.batch * self.m * self.k * a_item), int(self.batch * self.k * self.n * b_item)
 
     @property
     def product_item_bytes(self) -> int:
-        return 4 if self.dtype == "int8" else ITEM_BYTES[self.dtype]
+        return 4 if self.dtype == "int8" else max(ITEM_BYTES[self.dtype], 2)
 
     @property
     def product_elements(self) -> int:
@@ -209,11 +220,32 @@ class MatmulSchedule:
 
 def instructions_for(problem: Matmul, target: Target) -> list[Instruction]:
     """The target's instructions for this problem's dtype, the fastest first."""
+    if problem.split:
+        return _for_split_float32(target)
     dtype = "tf32" if problem.tf32 and problem.dtype == "float32" else problem.dtype
-    found = [instruction for instruction in target.instructions if dtype in instruction.dtypes]
-    if not found:
+    if not (found := target.instructions_for(dtype)):
         raise NothingFits(f"{target.chip.name} has no matrix instruction for {dtype}")
     return found
+
+
+def _for_split_float32(target: Target) -> list[Instruction]:
+    return [replace(x, tflops=x.tflops / SPLIT_PRODUCTS) for x in target.instructions_for("bfloat16")]
+
+
+def gains_from_split_float32(target: Target) -> bool:
+    """Splitting the operands takes time too, so the tensor cores need a lead of a half."""
+    parts, whole = _for_split_float32(target), target.instructions_for("float32")
+    return bool(parts and whole) and parts[0].tflops >= 1.5 * whole[0].tflops
+
+
+def in_groups(rows: int, groups: int) -> tuple[int, int]:
+    """If each row goes to a group at random: how many groups get any, and the rows that a tile should hold.
+
+    That is the mean and one deviation more, since a group that outgrows its tiles takes another.
+    """
+    used = max(round(groups * (1 - (1 - 1 / groups) ** rows)), 1)
+    mean = rows / used
+    return used, min(math.ceil(mean + math.sqrt(mean - 1)), rows)
 
 
 def instruction_for(problem: Matmul, tile: Tile, target: Target) -> Instruction:

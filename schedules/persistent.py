@@ -14,7 +14,7 @@ from schedules.fitting import Resource
 from schedules.matmul import Matmul, MatmulSchedule, Tile
 from schedules.speed_limit import MainLoop
 from schedules.target import Target
-from schedules.units import VECTOR_BYTES, ceil_div, clamp, next_power_of_two
+from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div, clamp, next_power_of_two
 from schedules.work import overlaps_tiles
 
 PRODUCER_REGISTERS = 40
@@ -58,6 +58,8 @@ def refusal(problem: Matmul, target: Target, main_loop: MainLoop) -> str | None:
         return "tensor cores transpose only 16-bit operands"
     if main_loop == "ring" and problem.fused.thin_products:
         return "a thin product's operands do not come through the ring"
+    if main_loop == "ring" and problem.dtype.startswith("float8"):
+        return "the ring does not multiply FP8"
     if min(problem.load_bytes) < VECTOR_BYTES:
         return "an operand is not aligned"
     return None if candidates(problem, target, main_loop) else "its outputs leave no room for the stages"
@@ -65,7 +67,8 @@ def refusal(problem: Matmul, target: Target, main_loop: MainLoop) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def candidates(problem: Matmul, target: Target, main_loop: MainLoop) -> list[PersistentSchedule]:
-    found = (next(_fitting(problem, shape, target, main_loop), None) for shape in _SHAPES)
+    shapes = _SHAPES[1:] if problem.promoted else _SHAPES  # A step's product needs registers of its own.
+    found = (next(_fitting(problem, shape, target, main_loop), None) for shape in shapes)
     return sorted(
         filter(None, found), key=lambda each: predict_us(problem, each.tile, target, main_loop=main_loop)
     )
@@ -73,7 +76,7 @@ def candidates(problem: Matmul, target: Target, main_loop: MainLoop) -> list[Per
 
 def shared_bytes(problem: Matmul, schedule: PersistentSchedule) -> int:
     tile, epilogue = schedule.tile, problem.fused
-    stage = (tile.block_m + tile.block_n) * tile.block_k * problem.item_bytes[0]
+    stage = (tile.block_m + tile.block_n) * tile.block_k * ITEM_BYTES[problem.a_dtype]
     # The ring stages every output. Triton has its slices take turns in one buffer.
     element_bytes = epilogue.widest_bytes / problem.accumulators
     if isinstance(schedule, RingSchedule):
@@ -87,7 +90,7 @@ def _fitting(
 ) -> Iterator[PersistentSchedule]:
     """The schedules of one tile shape that fit, those with the most stages first."""
     (block_m, block_n), chip = shape, target.chip
-    block_k = _SWIZZLE_BYTES // problem.item_bytes[0]
+    block_k = _SWIZZLE_BYTES // ITEM_BYTES[problem.a_dtype]
     tile = Tile(block_m, block_n, block_k, _FEWEST_STAGES, block_m // _ROWS_PER_WARP)
     steps = ceil_div(tile.blocks(problem), chip.multiprocessors) * ceil_div(problem.k, block_k)
     many = tile.blocks(problem) > chip.multiprocessors

@@ -11,7 +11,7 @@ from schedules.fitting import deduce, leaves_bandwidth, streams_weights
 from schedules.matmul import Epilogue, Matmul, Tile
 from schedules.speed_limit import MainLoop
 from schedules.target import Target
-from schedules.units import VECTOR_BYTES, ceil_div, clamp, round_up
+from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div, clamp, round_up
 
 _MEMORY_BOUND_DOUBT = 0.5
 """Where memory is the bound, the library has less room to beat its prediction: this share of its lead."""
@@ -160,7 +160,7 @@ def plan_library(problem: Matmul, unfused: Unfused, target: Target) -> Plan:
     epilogue_us = unfused.us(target)
     as_is = Plan(predict_us(problem, None, target) + epilogue_us)
 
-    vector = VECTOR_BYTES // problem.item_bytes[0]
+    vector = VECTOR_BYTES // ITEM_BYTES[problem.a_dtype]
     a_along_k, b_along_k = problem.along_k
     pad_m = not a_along_k and problem.m % vector > 0
     pad_n = problem.n % vector > 0

@@ -26,6 +26,11 @@ class Chip:
     threads_per_multiprocessor: Count
     l2_bytes: Count
 
+    @property
+    def converts_float8(self) -> bool:
+        """Whether it has instructions that convert to and from both e4m3 and e5m2."""
+        return self.backend == "cuda" and int(self.arch) >= 89
+
     def registers_per_thread(self, warps: int) -> int:
         addressable = 255 if self.backend == "cuda" else 512
         return min(addressable, self.registers_per_multiprocessor // (warps * self.warp_size))
@@ -172,7 +177,7 @@ class Calibration:
     barred: tuple[tuple[str, ...], ...] = ()
     """For each form of kernel that failed, its traits. No kernel that has all of them is used."""
     trusted: tuple[str, ...] = ()
-    """The strategies that are synchronised by hand, and that passed and won there."""
+    """What is otherwise used only on request, and passed and won there: strategies, and `split_float32`."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +195,9 @@ class Target:
             return self
         rates = replace(self.rates, **dict(calibration.constants))
         return Target(self.chip, self.instructions, rates, self.fitted or rates != self.rates, calibration)
+
+    def instructions_for(self, dtype: str) -> list[Instruction]:
+        return [instruction for instruction in self.instructions if dtype in instruction.dtypes]
 
     def trusts(self, strategy: str) -> bool:
         return self.calibration is not None and strategy in self.calibration.trusted
@@ -250,5 +258,6 @@ def target_for(chip: Chip) -> Target:
 
     nearest = min((known for known in targets().values() if known.chip.backend == chip.backend), key=distance)
     scale = chip.multiprocessors / nearest.chip.multiprocessors
-    instructions = tuple(replace(each, tflops=each.tflops * scale) for each in nearest.instructions)
+    able = (x for x in nearest.instructions if chip.converts_float8 or "float8_e4m3fn" not in x.dtypes)
+    instructions = tuple(replace(each, tflops=each.tflops * scale) for each in able)
     return Target(chip, instructions, nearest.rates, nearest.fitted and nearest.is_named_in(chip.name))

@@ -7,6 +7,8 @@ ITEM_BYTES = {
     "int16": 2,
     "int32": 4,
     "int64": 8,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,

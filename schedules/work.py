@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from schedules import footprint
-from schedules.matmul import Matmul, NothingFits, Tile, awaits_steps, instruction_for
+from schedules.matmul import SPLIT_PRODUCTS, Matmul, NothingFits, Tile, awaits_steps, instruction_for
 from schedules.speed_limit import MainLoop
 from schedules.target import Instruction, Target
 from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, VECTOR_BYTES, ceil_div
@@ -154,13 +154,13 @@ def _loads(problem: Matmul, operand: int, extent: int, side: int, tile: Tile, wa
     sector_bytes = line_bytes = runs * run_bytes
     scattered = pitch_bytes > run_bytes
     if scattered:
-        alignment = math.gcd(pitch_bytes, whole_run * item_bytes)
+        alignment = math.gcd(int(pitch_bytes), int(whole_run * item_bytes))
         alignment = max(alignment, load_bytes)  # A padded copy has a longer pitch than the strides say.
         sector_bytes += runs * max(_SECTOR_BYTES - alignment, 0)
         line_bytes += runs * max(_LINE_BYTES - alignment, 0)
 
     thread_bytes = side * block_k * item_bytes / (tile.warps * warp_size)
-    load_bytes = min(load_bytes, max(int(thread_bytes), item_bytes))
+    load_bytes = min(load_bytes, max(int(thread_bytes), math.ceil(item_bytes)))
     loads = thread_bytes / load_bytes
     return Loads(
         sector_bytes,
@@ -192,13 +192,14 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
     a_elements, b_elements = block_m * block_k, block_n * block_k
     shared_bytes = a_elements * a_item + b_elements * b_item
     a_reads = b_reads = 1
-    fma_operands, a_shared_bytes = 0.0, 0
+    fma_operands = a_shared_bytes = 0.0
     if instruction.asynchronous:
         # Each slab of rows reads all of B, and groups of warps that share a slab each read its A.
         slabs = block_m // instruction.shape[0]
         a_copies = max(warps // instruction.warps // slabs, 1)
         a_shared_bytes = a_elements * a_copies * ITEM_BYTES[dtype]
-        shared_bytes += a_shared_bytes + b_elements * slabs * ITEM_BYTES[dtype]
+        b_read_bytes = SPLIT_PRODUCTS * ITEM_BYTES["bfloat16"] if problem.split else ITEM_BYTES[dtype]
+        shared_bytes += a_shared_bytes + b_elements * slabs * b_read_bytes
     elif fma:
         fma_operands = warps * block_k * math.sqrt(block_m * block_n / (warps * target.chip.warp_size))
     else:
@@ -212,6 +213,8 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
     # A 16-bit element is unpacked before its first operation, and packed again after its last.
     a_operations, b_operations = (count and count + 2 for count in problem.prologue.operations)
     operations = a_elements * a_reads * a_operations + b_elements * b_reads * b_operations
+    # A promoted product is added to the total. A split one has two halves, and one is cleared of NaN.
+    operations += (problem.promoted + 3 * problem.split) * block_m * block_n
     return Step(
         2
         * a_elements
@@ -230,7 +233,7 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
         max(_SCHEDULERS / warps, 1),
         1 if serial else tile.stages - 1,
         serial,
-        awaits_steps(problem, instruction),
+        awaits_steps(problem, instruction) or (problem.promoted and instruction.asynchronous),
         a_shared_bytes,
     )
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from inductor_ext.calibrate import extremes, form_check, regression
 from inductor_ext.calibrate.cases import CASES, SHORT
@@ -19,10 +18,10 @@ from inductor_ext.measure.job import FAILURES, Job, Outcome, Result
 from inductor_ext.measure.pool import Pool
 from inductor_ext.measure.worker import Link
 from inductor_ext.runtime import profile
-from inductor_ext.runtime.profile import Profile, Verdict
+from inductor_ext.runtime.profile import Profile, Trusted, Verdict
 from schedules.target import Target
 
-_BY_HAND: tuple[Literal["ring", "warps"], ...] = ("ring", "warps")
+_BY_HAND: tuple[Trusted, ...] = ("ring", "warps")
 _FEWEST_CASES = len(SHORT) // 2
 """One of each group. Fewer would leave whole parts of the model to chance."""
 
@@ -71,9 +70,10 @@ def calibrate(target: Target, bench: Bench, plan: Plan, on_done: Callable[[str],
                     troubles[job.name] = _last_line(result.detail)
                 on_done(job.name)
     constants = regression.fit(timings, target, near_target=True) if timed_cases >= _FEWEST_CASES else {}
-    trusted = tuple(
-        each for each in _BY_HAND if _passed(each, found) and extremes.wins(each, timings, target)
-    )
+    winners: list[Trusted] = [each for each in _BY_HAND if extremes.wins(each, timings, target)]
+    if extremes.split_float32_wins(timings):
+        winners.append("split_float32")
+    trusted = tuple(each for each in winners if _passed(each, found))
     forms = {name: found.forms[name] for name in (*plan.forms, *plan.cases) if name in found.forms}
     return Findings(replace(found, constants=constants, forms=forms, trusted=trusted), timings, troubles)
 

@@ -16,6 +16,7 @@ from inductor_ext.measure.programs import (
     reduction,
     row_sum,
     softmax,
+    split_float32,
 )
 
 
@@ -51,10 +52,12 @@ _GROUPS = (
     [
         matmul(bias_relu, 4096, 4096, 4096, "nn"),
         _converted(16, 14336, 4096, torch.int8),
+        split_float32(4096, 4096, 4096),
         _batched(96, 512, 64, 512),
         _converted(2048, 4096, 1024, torch.float32),
         matmul(plain, 2048, 2048, 2048, "nn", torch.float32),
         _converted(256, 4096, 4096, torch.int8),
+        split_float32(2048, 2048, 2048),
         _batched(8, 16, 4096, 512),
         matmul(plain, 512, 512, 512, dtype=torch.float32),
     ],
@@ -66,7 +69,7 @@ _GROUPS = (
 def claimed(cases: Iterable[Case | None]) -> tuple[Case, ...]:
     """No target judges these, and the backend has to take them all."""
     return tuple(
-        replace(case, name=f"calibrate-{case.name}", tags=(), options={"claim": "all"})
+        replace(case, name=f"calibrate-{case.name}", tags=(), options={**case.options, "claim": "all"})
         for case in cases
         if case
     )

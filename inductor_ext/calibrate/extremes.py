@@ -93,6 +93,18 @@ def wins(strategy: str, timings: Sequence[Timing], target: Target) -> bool:
     return len(speeds) >= _FEWEST_COMPARISONS and statistics.median(speeds) >= _WINNING_SPEED
 
 
+def split_float32_wins(timings: Sequence[Timing]) -> bool:
+    """Whether it beats the library's float32 in the median problem."""
+    matmuls = [(each, each.problem) for each in timings if isinstance(each.problem, Matmul)]
+    library_us = {(x.m, x.n, x.k): each.us for each, x in matmuls if each.is_library and x.dtype == "float32"}
+    speeds = [
+        library_us[problem.m, problem.n, problem.k] / min(fastest.values())
+        for problem, fastest in _fastest(timings).items()
+        if isinstance(problem, Matmul) and problem.split
+    ]
+    return bool(speeds) and statistics.median(speeds) >= _WINNING_SPEED
+
+
 def _fastest(timings: Sequence[Timing]) -> dict[Problem, dict[str, float]]:
     """For each problem, the best time of each of our strategies."""
     fastest: dict[Problem, dict[str, float]] = collections.defaultdict(dict)

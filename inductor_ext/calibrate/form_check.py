@@ -27,7 +27,10 @@ def check(form: Form, bench: Bench, link: Link) -> Result:
         args = form.inputs()
     with precision_of(form):
         # A function may write into its arguments, so each call gets copies.
-        eager = tree_leaves(form.function(*copy.deepcopy(args)))
+        try:
+            eager = tree_leaves(form.function(*copy.deepcopy(args)))
+        except (RuntimeError, ValueError) as error:  # Such as an FP8 product on a GPU that has none.
+            return Result(Outcome.SKIPPED, f"torch cannot run it here: {error}")
         exact = tree_leaves(accuracy.in_float64(form.function, copy.deepcopy(args)))
         compiled = bench.compiled(form.function, form.all_options)
         with watch.one_by_one(link) as specs:

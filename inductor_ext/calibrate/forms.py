@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inductor_ext.measure import programs
+from inductor_ext.measure import programs, served
 from inductor_ext.measure.programs import bias_gelu, bias_relu, gated, int8_weights, softmax
 
 Inputs = Callable[[], tuple[Tensor, ...]]
@@ -204,6 +204,29 @@ FORMS = (
     Form("thin-product-bfloat16", _adapted, _adapter_inputs(_BF16), ("thin product",)),
     Form("scoring", programs.token_losses, programs.head_inputs(2000, 1024, 32000),
          ("reducing epilogue", "online_softmax")),
+    # By what their weights are.
+    Form("fp8-weights", served.fp8_weights, served.fp8_weights_inputs(16, 4096, 4096), ("FP8 operand",)),
+    Form("four-bit-bytes", served.four_bit_weights, served.four_bit_inputs(16, 4096, 4096),
+         ("packed operand",)),
+    Form("four-bit-words", served.four_bit_weights, served.four_bit_inputs(100, 4096, 4096, torch.int32),
+         ("packed operand",)),
+    Form("four-bit-table", served.table_weights, served.table_inputs(16, 4096, 4096),
+         ("packed operand", "gathered operand")),
+    Form("fp8-product", served.fp8_product, served.fp8_product_inputs(2000, 4096, 2048), ("promoted",)),
+    Form("fp8-product-skinny", served.fp8_product, served.fp8_product_inputs(16, 8192, 2048),
+         ("promoted", "mma.sync")),
+    Form("fp8-product-fast", served.fast_fp8_product, served.fp8_product_inputs(2000, 4096, 512),
+         ("float8_e4m3fn",)),
+    Form("fp8-product-blocks", served.fp8_product, served.block_scaled_inputs(2048, 4096, 2048),
+         ("scaled steps",)),
+    Form("gathered-experts", served.gathered_experts, served.gathered_inputs(8, 1536, 2048, 16),
+         ("gathered operand", "batched")),
+    Form("groups-of-few-rows", served.layer_of_experts, served.experts_inputs(16, 1024, 512, 32, 4),
+         ("groups of rows", "mma.sync")),
+    Form("groups-of-many-rows", served.layer_of_experts, served.experts_inputs(2000, 1024, 512, 8, 2),
+         ("groups of rows", "wgmma")),
+    Form("split-float32", bias_relu, _linear(2000, 2048, 1000, _F32), ("split_float32",),
+         {"split_float32": True}),
     # Attention.
     Form("attention-window", _in_a_window, _heads(2000, 2000, 128), ("keys", "wgmma")),
     Form("attention-short", _in_a_window, _heads(50, 50, 64), ("keys", "mma.sync")),

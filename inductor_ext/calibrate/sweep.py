@@ -23,7 +23,7 @@ from inductor_ext.runtime.resources import read_resources
 from inductor_ext.runtime.toolchain import compile_source
 from inductor_ext.simulate.launch import simulate
 from inductor_ext.strategies import POINTERS, ROWS, TILES, Schedule, Strategy, strategies_for
-from inductor_ext.traits import traits_of
+from inductor_ext.traits import SPLIT_FLOAT32, traits_of
 from schedules.copy import Copy
 from schedules.fitting import candidates
 from schedules.matmul import Matmul, MatmulSchedule
@@ -136,6 +136,7 @@ def contenders(spec: Spec, gpu: int, most: int) -> tuple[Problem, list[Contender
         ):
             continue
         name = "" if strategy in (POINTERS, ROWS, TILES) else strategy.name
+        name = SPLIT_FLOAT32 if SPLIT_FLOAT32 in traits else name
         choice = None if isinstance(problem, Copy) else getattr(schedule, "tile", schedule)
         label = f"{strategy.name}: {schedule}" + ", dependent launch" * dependent
         timing = Timing(problem, choice, 0, strategy=name, dependent=dependent)
@@ -171,7 +172,8 @@ def _as_the_fit_knows_it(problem: Problem) -> Problem:
         return problem
     bare = _bare(problem)
     alike = all(
-        getattr(bare, name) == getattr(problem, name) for name in ("item_bytes", "load_bytes", "fused")
+        getattr(bare, name) == getattr(problem, name)
+        for name in ("item_bytes", "load_bytes", "fused", "split")
     )
     return bare if alike else problem
 

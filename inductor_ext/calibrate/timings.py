@@ -22,7 +22,7 @@ class Timing:
     """Timed as a single launch between events after L2 was flushed, rather than within a stream."""
     source: str = ""
     strategy: str = ""
-    """Only one that is not the plainest for its problem is named: `tma`, `ring` or `warps`."""
+    """All but the plainest for its problem are named: `tma`, `ring`, `warps` or `split_float32`."""
     dependent: bool = False
 
     @property

@@ -83,4 +83,4 @@ def _print(findings: Findings, target: Target) -> None:
         print("Too few cases were timed, so the constants stay as they were; --minutes gives more time")
     for name in filter(found.constants.__contains__, _SHOWN_CONSTANTS):
         print(f"  {name:<22}{found.constants[name]:<8.3g}(default {getattr(target.rates, name):.3g})")
-    print(f"Gluon kernels that passed and won: {', '.join(found.trusted) or 'none'}")
+    print(f"Now used by default, since they passed and won: {', '.join(found.trusted) or 'none'}")

@@ -24,8 +24,8 @@ _ADVANCE = (
 class GluonWriter(Writer):
     tl, decorator = "gl", "gluon.jit"
 
-    def __init__(self, program: Program, approximates: bool) -> None:
-        super().__init__(program, approximates)
+    def __init__(self, program: Program, approximates: bool, converts_float8: bool) -> None:
+        super().__init__(program, approximates, converts_float8)
         self._program = program
         self._descriptors = {
             op.operands[0].type: next(x for x in op.operands if x.type.storage == "descriptor")

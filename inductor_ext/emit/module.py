@@ -1,6 +1,6 @@
 """Put a kernel's text together: its header, its imports, its helpers and itself."""
 
-from inductor_ext.emit import gluon
+from inductor_ext.emit import gluon, narrow
 from inductor_ext.emit.source import Parameter, Source
 from inductor_ext.emit.writer import Writer, indented
 from inductor_ext.ir.program import Program, Type
@@ -9,9 +9,11 @@ from inductor_ext.region.region import Region
 from inductor_ext.transforms.rewrites import may_approximate
 
 
-def emit(name: str, program: Program, region: Region, schedule: object) -> Source:
+def emit(name: str, program: Program, region: Region, schedule: object, converts_float8: bool) -> Source:
     """In Gluon if the program has a layout of its own, and otherwise in Triton."""
-    writer = (gluon.GluonWriter if program.layout else Writer)(program, may_approximate(region))
+    writer = (gluon.GluonWriter if program.layout else Writer)(
+        program, may_approximate(region), converts_float8
+    )
     arguments = program.body.arguments
     body = indented(writer.block(program.body))
     functions = [f"def {helper}{text}" for text, helper in writer.helpers.items()]
@@ -22,7 +24,7 @@ def emit(name: str, program: Program, region: Region, schedule: object) -> Sourc
         arguments
     )
     parameters = tuple(
-        Parameter(value.name, _signature(value.type), *promise, value.type.shape)
+        Parameter(value.name, _signature(value.type, converts_float8), *promise, value.type.shape)
         for value, promise in zip(arguments, promises, strict=False)
     )
     return Source(
@@ -42,6 +44,8 @@ def emit(name: str, program: Program, region: Region, schedule: object) -> Sourc
     )
 
 
-def _signature(type: Type) -> str:
+def _signature(type: Type, converts_float8: bool) -> str:
+    if type.dtype in narrow.FLOAT8_NAMES:
+        return "*" * type.pointer + (narrow.FLOAT8_NAMES[type.dtype][1] if converts_float8 else "u8")
     short = type.dtype.name.replace("bool", "u1").replace("bfloat", "bf").replace("float", "fp")
     return "*" * type.pointer + short.replace("uint", "u").replace("int", "i")

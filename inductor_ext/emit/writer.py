@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from inductor_ext.emit import assembly
+from inductor_ext.emit import assembly, narrow
 from inductor_ext.ir.printer import print_bounds, print_expression
 from inductor_ext.ir.program import Block, Op, Program, Value
-from inductor_ext.region.dtypes import BOOL, FLOAT32, INT8, INT32, INT64
+from inductor_ext.region.dtypes import BOOL, E5M2, FLOAT8S, FLOAT32, INT8, INT32, INT64
 from inductor_ext.region.ops import FUNCTIONS, OPS
 
 _INFIX = re.compile(r"\{0\} \S+ \{1\}")
+_MOST_JOINED = 8
 _SMALLEST_NORMAL_FLOAT32 = 2.0**-126
 
 
@@ -25,7 +26,8 @@ class Writer:
     tl, decorator = "tl", "triton.jit"
     """The namespace of the language's functions, and what marks a function as one of its own."""
 
-    def __init__(self, program: Program, approximates: bool) -> None:
+    def __init__(self, program: Program, approximates: bool, converts_float8: bool) -> None:
+        self._converts_float8 = converts_float8
         self._approximates, self._traps, body = approximates, program.uses_wgmma, program.body
         self._uses = collections.Counter(value for op in body.ops for value in op.uses)
         self._made_scalar = {
@@ -43,7 +45,9 @@ class Writer:
         return ["import triton", "import triton.language as tl", *libdevice]
 
     def dtype_of(self, value: Value) -> str:
-        return f"{self.tl}.{'int1' if value.type.dtype == BOOL else value.type.dtype}"
+        if (dtype := value.type.dtype) in FLOAT8S:
+            return f"{self.tl}.{narrow.FLOAT8_NAMES[dtype][0] if self._converts_float8 else 'uint8'}"
+        return f"{self.tl}.{'int1' if dtype == BOOL else dtype}"
 
     def in_layout(self, tile: str) -> str:
         """A matrix that has been reshaped, as the ops around it expect it. Triton sees to that itself."""
@@ -155,7 +159,38 @@ class Writer:
         return print_bounds(op.attribute, self.names_of(op))
 
     def cast(self, op: Op) -> str:
-        return f"{self.name(op.operands[0])}.to({self.dtype_of(op.results[0])})"
+        name, old, new = self.name(op.operands[0]), op.operands[0].type.dtype, op.results[0].type.dtype
+        if new in FLOAT8S and not self._converts_float8:
+            return f"{self._function(f'to_{new}', 'x', narrow.to_byte(new))}({name})"
+        if old in FLOAT8S and not self._converts_float8:
+            return f"{self._function(f'from_{old}', 'x', narrow.FROM_BYTE[old])}({name})"
+        if new == E5M2:
+            return f"{self._function(f'to_{new}', 'x', narrow.TO_E5M2)}({name})"
+        return f"{name}.to({self.dtype_of(op.results[0])})"
+
+    def _function(self, name: str, parameters: Iterable[str], lines: Iterable[str]) -> str:
+        return self.helper(name, parameters, (line.format(tl=self.tl) for line in lines))
+
+    def repeat(self, op: Op) -> Iterator[str]:
+        """After a short broadcast, Triton would move the tile through shared memory an element at a time."""
+        [tile], dim, name = op.operands, op.attribute, self.targets(op)
+        source, shape, final = self.name(tile), list(tile.type.shape), op.results[0].type.shape
+        if (times := final[dim] // shape[dim]) > _MOST_JOINED:
+            shape.insert(dim + 1, times)
+            expanded = f"{source}[{':, :, None' if dim else ':, None, :'}]"
+            yield f"{name} = {self.tl}.broadcast_to({expanded}, {shape}).reshape{final}"
+            return
+        while shape[dim] < final[dim]:
+            shape[dim] *= 2
+            pairs = f"{self.tl}.join({source}, {source})" + ".permute(0, 2, 1)" * (dim == 0)
+            yield f"{name} = {pairs}.reshape{tuple(shape)}"
+            source = name
+
+    def from_code(self, op: Op) -> str:
+        return f"{self._function('from_code', 'x', narrow.FROM_CODE)}({self.name(op.operands[0])})"
+
+    def running_sum(self, op: Op) -> str:
+        return f"{self.tl}.cumsum({self.name(op.operands[0])}, 1)"
 
     def broadcast(self, op: Op) -> str:
         return f"{self.tl}.broadcast_to({self.name(op.operands[0])}, {list(op.results[0].type.shape)})"
@@ -198,7 +233,7 @@ class Writer:
         assert spelling is not None
         for name, lines in FUNCTIONS.items():
             if f"{name}(" in spelling:
-                self.helper(name, "ab", (line.format(tl=self.tl) for line in lines))
+                self._function(name, "ab", lines)
         plain = [self._plain_literal(operand) for operand in op.operands]
         if not _INFIX.fullmatch(spelling) or all(plain):
             return spelling.format(*self.names_of(op), tl=self.tl)
@@ -253,11 +288,17 @@ class Writer:
         yield f"{name} = {self.in_layout(joined)}"
 
     def dot(self, op: Op) -> str:
-        options = {
-            FLOAT32: f', input_precision="{"tf32" if op.attribute else "ieee"}"',
-            INT8: f", out_dtype={self.tl}.int32",
-        }
-        return f"{self.tl}.dot({', '.join(self.names_of(op))}{options.get(op.operands[0].type.dtype, '')})"
+        a = op.operands[0].type
+        if op.attribute == "split":
+            self._function("parts_of", "x", narrow.PARTS)
+            function = self._function("dot_of_parts", ("a", "b", "acc"), narrow.DOT_OF_PARTS)
+            return f"{function}({', '.join(self.names_of(op))})"
+        options = {FLOAT32: f', input_precision="{op.attribute}"', INT8: f", out_dtype={self.tl}.int32"}.get(
+            a.dtype, ""
+        )
+        if op.attribute == "promoted":
+            options = f", max_num_imprecise_acc={a.shape[1]}"
+        return f"{self.tl}.dot({', '.join(self.names_of(op))}{options})"
 
     def finished(self, op: Op) -> str:
         return self._inline(assembly.MOVE, self.name(op.operands[0]), self.dtype_of(op.results[0]))
@@ -268,9 +309,9 @@ class Writer:
         return f"{names[0]} + " + (elements if op.attribute.is_Atom else f"({elements})")
 
     def load(self, op: Op) -> str:
-        options = ", other=0" * (len(op.operands) > 1) + f', eviction_policy="{op.attribute}"' * bool(
-            op.attribute
-        )
+        zero = "0.0" if op.results[0].type.dtype in FLOAT8S and self._converts_float8 else "0"
+        options = f", other={zero}" * (len(op.operands) > 1)
+        options += f', eviction_policy="{op.attribute}"' * bool(op.attribute)
         return f"{self.tl}.load({', '.join(self.names_of(op))}{options})"
 
     def transpose(self, op: Op) -> str:

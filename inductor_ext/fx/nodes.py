@@ -35,6 +35,10 @@ def is_tensor(argument: object) -> bool:
     return isinstance(argument, Node) and isinstance(fake(argument), torch.Tensor)
 
 
+def is_of_the_backward_pass(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def tensor_inputs(node: Node) -> Iterator[Node]:
     return (
         source for source in node.all_input_nodes if isinstance(fake(source), torch.Tensor | list | tuple)

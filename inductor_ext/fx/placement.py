@@ -11,7 +11,7 @@ from inductor_ext.fx.views import Placement
 from inductor_ext.region.index import Space, symbol
 
 BATCH, M, N, K = (symbol(name) for name in "bmnk")
-KEY = symbol("j")
+KEY, GROUP = symbol("j"), symbol("g")
 ROW, COLUMN = symbol("row"), symbol("column")
 REPEAT = symbol("repeat")
 """Which copy of an element, in an output that repeats it."""

@@ -33,7 +33,7 @@ class Pointwise:
         if not is_tensor(node) or node.meta.get("unbacked_bindings"):
             raise Unsupported(f"{node.target} is not pointwise")
         dtype = dtype_of(fake(node).dtype)
-        if name == "clone":
+        if name in ("clone", "lift_fresh_copy"):
             return self.operand(node.args[0], dtype)
         if name == "convert_element_type":
             return self.scalars.rounded(self.read(next(tensor_inputs(node))), dtype)

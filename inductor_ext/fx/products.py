@@ -10,18 +10,20 @@ from sympy import Expr, Integer, Symbol
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.matmuls import matmul_op, uses_tf32
+from inductor_ext.fx.matmuls import matmul_op, offsets_of, operands_of, scales_of, uses_tf32
 from inductor_ext.fx.nodes import arguments, fake, op_name
-from inductor_ext.fx.placement import REPEAT, WIDEST_GROUP, M, N, Placements
+from inductor_ext.fx.placement import GROUP, REPEAT, WIDEST_GROUP, M, N, Placements
 from inductor_ext.fx.reductions import REDUCTIONS, Reducing, operand_of, reduced_dims
 from inductor_ext.fx.scatter import scatter_of
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.translator import Translator
-from inductor_ext.fx.views import final_readers
+from inductor_ext.fx.views import Reshape, final_readers
 from inductor_ext.region.dtypes import FLOAT32, INT64, dtype_of
-from inductor_ext.region.index import ONE, ZERO, Index, Mask, Space, Within, expand, product
+from inductor_ext.region.index import ONE, ZERO, Index, Mask, Space, Within, ceiling, expand, product
 from inductor_ext.region.notation import evaluate
-from inductor_ext.region.values import Dot, Inside, Swap
+from inductor_ext.region.values import Dot, Group, Inside, Load, Swap
+from inductor_ext.transforms.rewrites import is_same_along
+from schedules.matmul import PROMOTED_DEPTH
 
 
 @dataclass(frozen=True)
@@ -132,19 +134,63 @@ class ProductTranslator(Translator):
         k = ZERO if self.space.extents[depth] == 1 else depth
         edge = column if column.has(N) or self.space.extents[N] != 1 else N
         left = self._operand(a, (*rows, k), (M, depth))
-        right = self._operand(b, (*rows[:-1], k, column), (depth, edge))
+        right = self._operand(b, (*(self._group(anchor) or rows[:-1]), k, column), (depth, edge))
         dtype, tf32 = matmul_op(anchor).accumulator, uses_tf32(self.scalars.dtype(left))
-        return self.scalars.add(Dot(dtype, left, right, self.space.edges([depth]), M, depth, N, tf32))
+        dot = Dot(dtype, left, right, self.space.edges([depth]), M, depth, N, tf32)
+        if not matmul_op(anchor).is_scaled:
+            return self.scalars.add(dot)
+        places = (*rows, k), (k, column)
+        scales = tuple(map(self._scale_at, scales_of(anchor), operands_of(anchor), places))
+        if not all(is_same_along(self.scalars, each, depth) for each in scales):
+            return self.scalars.add(replace(dot, promoted=True, scales=scales))
+        total = self.scalars.add(replace(dot, promoted=not arguments(anchor)["use_fast_accum"]))
+        return functools.reduce(functools.partial(self.scalars.apply, "mul"), scales, total)
+
+    def _scale_at(self, scale: Node, operand: Node, index: Index) -> int:
+        """Along each dimension there is one scale, one for each element, or one for each block."""
+        counts, extents = self.sizes.shape(scale), self.sizes.shape(operand)
+        if all(count == 1 for count in counts):
+            return self.value(scale, (ZERO,) * len(counts))
+        if len(counts) != len(extents):
+            raise Unsupported("its scales do not have two dimensions")
+        at = []
+        for i, count, extent in zip(index, counts, extents, strict=True):
+            if count not in (1, extent, ceiling(extent, PROMOTED_DEPTH)):
+                raise Unsupported(f"{count} scales are not known to cover {extent} elements")
+            block = self.space.divmod(i, Integer(PROMOTED_DEPTH))[0]
+            at.append(ZERO if count == 1 else i if count == extent else block)
+        return self.value(scale, tuple(at))
+
+    def _group(self, anchor: Node) -> Index:
+        """The index of a row's weight, if the rows come in groups."""
+        if not (offsets := offsets_of(anchor)):
+            return ()
+        if (count := self.space.extents[GROUP]) == 1:
+            return (ZERO,)
+        bounds = tuple(self.load(offsets, (g,), (Within(g, count),)) for g in (GROUP - 1, GROUP))
+        return (self.named(offsets, lambda name: Group(name, count, (), bounds, axis=GROUP)),)
 
     def _operand(self, operand: Operand, index: Index, edges: tuple[Expr, Expr]) -> int:
         mask = tuple(map(Within, edges, self.sizes.shape(operand.node)[-2:]))
         if operand.base not in self._inside:
             return self.load(operand.node, index, mask, operand.views)
         dtype = dtype_of(fake(operand.node).dtype)
-        return self.scalars.cast(self.value(operand.node, index, mask), dtype)
+        element = self.scalars.cast(self.value(operand.node, index, self.space.unproved(mask)), dtype)
+        loaded, [depth] = (
+            self.scalars.values[element],
+            set(edges) & {each.depth for each in self._products.values()},
+        )
+        if isinstance(loaded, Load) and Within(depth, self.space.extents[depth]) not in loaded.mask:
+            raise Unsupported("an operand does not stop at the end of the sum")
+        return element
 
     def _scaled(self, anchor: Node, total: int, index: Index, mask: Mask) -> int:
         """`beta * addend + alpha * product`. A term whose factor is zero is left out, NaNs and all."""
+        if matmul_op(anchor).is_scaled and (bias := arguments(anchor)["bias"]):
+            at = Reshape(self.sizes.shape(bias), self.sizes.shape(anchor)[-1:]).backward(
+                self.space, index[-1:]
+            )
+            return self.scalars.apply("add", total, self.value(bias, at, mask))
         if not matmul_op(anchor).bare:
             return total
         named, scalars, pointwise = arguments(anchor), self.scalars, self.pointwise(anchor, index, mask)

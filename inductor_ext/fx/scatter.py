@@ -1,4 +1,4 @@
-"""Recognise a write of whole slices into one of the graph's inputs, as into a static KV cache."""
+"""Recognise a write of whole slices: into an input, such as a static KV cache, or into an empty tensor."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,8 @@ def scatter_of(node: Node, sizes: Sizes) -> Scatter | None:
     copied_back = (
         len(others) == 1 and op_name(others[0]) == "copy_" and others[0].args[:2] == (destination, node)
     )
-    if destination.op != "placeholder" or not copied_back or len(picks) != 1 or _is_returned(node):
+    is_an_input = destination.op == "placeholder" and copied_back and not _is_returned(node)
+    if not (is_an_input or (op_name(destination) == "empty" and not others)) or len(picks) != 1:
         return None
     [(dim, positions)] = picks
     if fake(positions).ndim != 1 or fake(positions).dtype not in (torch.int32, torch.int64):

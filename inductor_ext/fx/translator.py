@@ -1,24 +1,27 @@
 """Evaluate FX nodes at symbolic indices, which turns them into a region's values, loads and stores."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
-from sympy import Add, Expr, Integer, Symbol
+from sympy import Expr, Symbol
 from torch.fx import Node
 
 from inductor_ext.fx.nodes import LOOKUPS, arguments, fake, op_name
 from inductor_ext.fx.pointwise import Pointwise
 from inductor_ext.fx.sizes import Sizes
-from inductor_ext.fx.views import Broadcast, operand_view, view_of, view_source
+from inductor_ext.fx.views import Broadcast, operand_view, view_of, view_source, written_slice
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.dtypes import INT64, dtype_of
 from inductor_ext.region.index import ZERO, Index, Mask, Space, Within, expand, symbol
+from inductor_ext.region.ranges import as_index, range_of
 from inductor_ext.region.region import Axis, Kind, Region, Tensor
 from inductor_ext.region.scalars import Scalars
-from inductor_ext.region.values import Apply, Constant, Inside, Load, Position, Store, Subscript, symbols_in
+from inductor_ext.region.values import Inside, Load, Position, Store, Subscript, symbols_in
 
 _Element = tuple[Node, Index, Mask]
 _MOST_DEPTH = 12
+ASSEMBLING = ("empty", "copy", "repeat", "slice_scatter", "select_scatter", "constant_pad_nd")
+"""A region takes these only to unpack an operand. Elsewhere Inductor does them in place."""
 
 
 class _TooDeep(Exception):
@@ -40,7 +43,7 @@ class Translator:
         self.space, self.sizes, self.scalars = Space(space.extents), sizes, Scalars()
         self._axes, self._rows = tuple(Axis(*item) for item in space.extents.items()), rows
         self._subscripts: dict[Symbol, int] = {}
-        self._subscript_names: dict[tuple[int, Expr, Mask], Symbol] = {}
+        self._subscript_names: dict[object, Symbol] = {}
         self.known: dict[Node, int] = {}
         """Nodes that are only ever read at one index, with their values there."""
         self.stored: Collection[Node] = ()
@@ -108,10 +111,12 @@ class Translator:
             return self.add(Position(dtype_of(fake(node).dtype), position))
         if op_name(node) == "cat":
             return self._concatenated(node, index, mask)
-        if op_name(node) == "index":
-            return self._indexed(node, index, mask)
+        if op_name(node) in ASSEMBLING:
+            return self._assembled(node, index, mask)
         if op_name(node) in LOOKUPS:
-            return self._looked_up(node, index, mask)
+            if not self.space.unproved(map(Within, index, self.sizes.shape(node))):
+                mask = ()  # Eager checks every index, whether or not its element is used.
+            return (self._indexed if op_name(node) == "index" else self._looked_up)(node, index, mask)
         return self.finished(node, self.pointwise(node, index, mask).compute(node))
 
     def add(self, value: Load | Position | Inside | Subscript) -> int:
@@ -124,10 +129,14 @@ class Translator:
         return tuple(position for name, position in self._subscripts.items() if name in names)
 
     def _subscript(self, picked: int, extent: Expr, at: Index, mask: Mask) -> Symbol:
-        mask, fresh = self._with_edges(at, mask), symbol(f"i{len(self._subscripts)}")
-        name = self._subscript_names.setdefault((picked, extent, mask), fresh)
-        self._subscripts[name] = self.add(Subscript(name, extent, mask, (picked,)))
-        self.space.extents[name] = extent
+        mask = self._with_edges(at, mask)
+        return self.named((picked, extent, mask), lambda name: Subscript(name, extent, mask, (picked,)))
+
+    def named(self, key: object, subscript: Callable[[Symbol], Subscript]) -> Symbol:
+        """The name of a subscript, which expressions may now use. Equal keys share one."""
+        name = self._subscript_names.setdefault(key, symbol(f"i{len(self._subscripts)}"))
+        self._subscripts[name] = self.add(subscript(name))
+        self.space.extents[name] = subscript(name).extent
         return name
 
     def _looked_up(self, node: Node, index: Index, mask: Mask) -> int:
@@ -153,25 +162,16 @@ class Translator:
             broadcast = Broadcast(self.sizes.shape(each), self.sizes.shape(node)[first:last])
             at, extent = broadcast.backward(self.space, index[first:last]), self.sizes.shape(source)[dim]
             picked = self.scalars.cast(self.value(each, at, mask), INT64)
-            known = self._as_index(picked)
+            known = as_index(self.scalars.values, picked, self.space)
             is_known = known is not None and self.space.holds(Within(known, extent))
             chosen.append(known if is_known else self._wrapping_subscript(picked, extent, at, mask))
         return self.value(source, (*index[:first], *chosen, *index[last:]), mask)
 
-    def _as_index(self, position: int) -> Expr | None:
-        """An integer that is a sum of positions and constants needs no check at run time."""
-        match self.scalars.values[position]:
-            case Position(index=index):
-                return index
-            case Constant(literal=literal):
-                return Integer(literal)
-            case Apply(op="add", args=args) if None not in (terms := [*map(self._as_index, args)]):
-                return expand(Add(*terms))
-        return None
-
     def _wrapping_subscript(self, picked: int, extent: Expr, at: Index, mask: Mask) -> Symbol:
         """A negative index counts from the end."""
         scalars = self.scalars
+        if (possible := range_of(scalars.values, picked)) and possible[0] >= 0:
+            return self._subscript(picked, extent, at, mask)
         from_end = scalars.apply("add", picked, self.add(Position(INT64, extent)))
         wrapped = scalars.apply("where", scalars.apply("lt", picked, 0.0), from_end, picked)
         return self._subscript(wrapped, extent, at, mask)
@@ -189,6 +189,31 @@ class Translator:
             start += here.extent
         assert result is not None
         return result
+
+    def _assembled(self, node: Node, index: Index, mask: Mask) -> int:
+        """`out = empty(n, k); out[:, 0::2] = low; out[:, 1::2] = high`, a `repeat` or a padding."""
+        name, named, scalars, dtype = op_name(node), arguments(node), self.scalars, dtype_of(fake(node).dtype)
+        if name == "empty":
+            return scalars.constant(0, dtype)
+        if name == "copy":
+            return scalars.rounded(self.read(named["src"], node, index, mask), dtype)
+        if name == "repeat":
+            shape = self.sizes.shape(named["self"])
+            places = zip(index[len(index) - len(shape) :], shape, strict=True)
+            return self.value(named["self"], tuple(self.space.divmod(i, n)[1] for i, n in places), mask)
+        if name == "constant_pad_nd":
+            shape, before = self.sizes.shape(named["self"]), self.sizes.each(named["pad"][-2::-2])
+            shifts = (*[ZERO] * (len(shape) - len(before)), *before)
+            at = tuple(expand(i - shift) for i, shift in zip(index, shifts, strict=True))
+            here = self.space.unproved(map(Within, at, shape))
+            kept, fill = (
+                self.value(named["self"], at, (*mask, *here)),
+                scalars.constant(named["value"], dtype),
+            )
+            return scalars.apply("where", self.add(Inside(here)), kept, fill) if here else kept
+        at, here = written_slice(node, self.sizes).within(self.space, index)
+        written, old = self.value(named["src"], at, (*mask, *here)), self.value(named["self"], index, mask)
+        return scalars.apply("where", self.add(Inside(here)), scalars.rounded(written, dtype), old)
 
     def load(self, node: Node, index: Index, mask: Mask, views: Collection[Node] = ()) -> int:
         """An element as it lies in memory behind some views, under exactly this mask."""

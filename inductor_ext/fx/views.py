@@ -99,6 +99,14 @@ class Slice:
         kept = () if self.drops_dim else (ZERO if self.length == 1 else position,)
         return index[: self.dim] + kept + index[self.dim + 1 :], space.unproved(mask)
 
+    def within(self, space: Space, index: Index) -> Placement:
+        """As `forward`, for a reader. Slices that interleave then name one position for their neighbours."""
+        (run, lane), (first_run, own) = (space.divmod(x, self.step) for x in (index[self.dim], self.start))
+        position = expand(run - first_run)
+        kept = () if self.drops_dim else (ZERO if self.length == 1 else position,)
+        mask = Within(position, self.length), Within(expand(lane - own), ONE)
+        return index[: self.dim] + kept + index[self.dim + 1 :], space.unproved(mask)
+
 
 @dataclass(frozen=True)
 class Flip:
@@ -155,13 +163,18 @@ def _start(position: Any, extent: Any, sizes: Sizes) -> Expr:
     raise Unsupported("a slice starts at a position that depends on data")
 
 
-def _slice(node: Node, source: Node, sizes: Sizes) -> View:
+def _slice(node: Node, source: Node, sizes: Sizes) -> Slice:
     named = arguments(node)
     dim = named["dim"] % fake(source).ndim
     if "index" in named:
         return Slice(dim, _start(named["index"], fake(source).shape[dim], sizes), ONE, drops_dim=True)
     start = _start(named["start"], fake(source).shape[dim], sizes)
-    return Slice(dim, start, sizes.shape(node)[dim], sizes(named["step"]))
+    return Slice(dim, start, sizes.shape(named.get("src", node))[dim], sizes(named["step"]))
+
+
+def written_slice(node: Node, sizes: Sizes) -> Slice:
+    """Of a `slice_scatter` or a `select_scatter`."""
+    return _slice(node, node, sizes)
 
 
 def _piece(node: Node, split: Node, sizes: Sizes) -> View:

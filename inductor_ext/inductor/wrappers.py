@@ -169,8 +169,10 @@ class _Noting(TorchDispatchMode):
         self._ledger = ledger
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._ledger.note_call(func, args, kwargs or {}, result)
+        """A call that is given its output needs no running, and may have no kernel for meta tensors."""
+        kwargs = kwargs or {}
+        result = kwargs["out"] if "out" in kwargs else func(*args, **kwargs)
+        self._ledger.note_call(func, args, kwargs, result)
         return result
 
 

@@ -154,6 +154,14 @@ class Builder:
         type = Type(tile.type.dtype, shape)
         return tile if type == tile.type else self.emit(tile.name, type, "reshape", tile)
 
+    def repeat(self, tile: Value, dim: int, times: int) -> Value:
+        """A dimension of one element is left to broadcast."""
+        shape = list(tile.type.shape)
+        if times == 1 or not shape or shape[dim] == 1:
+            return tile
+        shape[dim] *= times
+        return self.emit(tile.name, Type(tile.type.dtype, tuple(shape)), "repeat", tile, attribute=dim)
+
     def apply(self, op: str, *operands: Value | float, name: str | None = None) -> Value:
         """A float is a number in the dtype of the last value."""
         dtype = next(operand.type.dtype for operand in reversed(operands) if isinstance(operand, Value))

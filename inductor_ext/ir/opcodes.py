@@ -34,13 +34,16 @@ OPCODES: dict[str, Effects] = {
     "inside": PURE,  # (integers; bounds) -> whether all of them hold
     "offset": PURE,  # (pointer, integers; expression) -> the pointer moved by that many elements
     "cast": PURE,  # (value) -> it in the result's dtype
+    "from_code": PURE,  # (integers of up to 16 bits) -> them in float32, without a conversion instruction
     "broadcast": PURE,  # (value, [a tile to lie like]) -> it in the result's shape
     "apply": PURE,  # (values; row of the op table) -> that op
     "reshape": PURE,  # (tile) -> the same elements in the result's shape
     "squeeze": PURE,  # (tile) -> it without its last dimension, which is of one element
     "halves": PURE,  # (tile) -> its left and its right columns
     "swap": PURE,  # (tile; distance) -> at each column, the element of `column ^ distance`
-    "dot": PURE,  # (a, b, accumulator; whether TF32) -> accumulator + a @ b
+    "repeat": PURE,  # (tile; dimension) -> each element several times in a row along that, to fill the result
+    "running_sum": ORDERED,  # (row) -> at each column, the sum up to and with it
+    "dot": PURE,  # (a, b, accumulator; precision) -> accumulator + a @ b
     "finished": PURE,  # (accumulator) -> the same, once every `dot` so far has ended
     "reduce": ORDERED,  # (tiles; dimension) -> them merged along it by the body, which takes scalars
     "assert": LASTING,  # (condition; message)

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from sympy import Expr, Integer, Symbol
@@ -11,8 +11,19 @@ from sympy import Expr, Integer, Symbol
 from inductor_ext.ir import partials
 from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.program import Bound, Shape, Type, Value
-from inductor_ext.region.dtypes import BOOL, INT32, INT64
-from inductor_ext.region.index import ONE, ZERO, Remainder, Space, Within, symbol
+from inductor_ext.region.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from inductor_ext.region.index import (
+    ONE,
+    ZERO,
+    Remainder,
+    Space,
+    Within,
+    ceiling,
+    expand,
+    known_divisor,
+    symbol,
+)
+from inductor_ext.region.ranges import lies_within, range_of
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import (
     Apply,
@@ -30,6 +41,7 @@ from inductor_ext.region.values import (
 )
 from inductor_ext.transforms.descriptors import Descriptor
 from inductor_ext.transforms.online import in_fewest_passes
+from inductor_ext.transforms.repeats import Runs, coarsened
 from schedules.matmul import SMALLEST_SIDE
 from schedules.units import next_power_of_two
 
@@ -96,12 +108,16 @@ class Tiles:
     """If it is a slice of a tile: all of them, in order."""
     eviction: Mapping[Load, str] = field(default_factory=dict)
     known: collections.ChainMap[int, Value] = field(default_factory=collections.ChainMap)
+    stops: Mapping[Within, Expr] = field(default_factory=dict)
+    """Edges that come early in this block, as the end of a group of rows does."""
+    aligned: tuple[Symbol | None, ...] = ()
+    """In an operand's tile: each dimension's axis, if the tile starts at a multiple of its extent there."""
     _groups: dict[object, tuple[partials.Partial, Value]] = field(default_factory=dict, init=False)
 
     def within(self, axis: Symbol, start: Expr, index: Expr, reach: Expr, shape: Shape) -> "Tiles":
         """An inner scope, with one more axis bound."""
         bound = self.corner | {axis: start}, self.coordinates | {axis: index}, self.reach | {axis: reach}
-        return Tiles(self.frame, *bound, shape, known=self.known.new_child())
+        return Tiles(self.frame, *bound, shape, known=self.known.new_child(), stops=self.stops)
 
     @property
     def _builder(self) -> Builder:
@@ -136,6 +152,8 @@ class Tiles:
     def _evaluate(self, position: int) -> Value:
         builder = self._builder
         match value := self.frame.region.values[position]:
+            case Load() if runs := self._runs_of(value):
+                return self._repeated(*runs)
             case Load():
                 spreads = self.spread in value.address.free_symbols
                 return self._load(value, f"x{value.input}", self.shape if spreads else ())
@@ -145,6 +163,9 @@ class Tiles:
                 return builder.cast(builder.index("position", self.at(index)), dtype, "position")
             case Inside(mask):
                 return self.mask("inside", mask) or builder.constant("inside", Type(BOOL), "True")
+            case Cast(dtype, (source,)) if self.aligned and dtype == FLOAT32 and self._is_a_code(source):
+                code = self.value(source)
+                return builder.emit("code", Type(dtype, code.type.shape), "from_code", code)
             case Cast(dtype, (source,)):
                 return builder.cast(self.value(source), dtype, f"as_{dtype}")
             case Apply(_, op, args):
@@ -162,6 +183,29 @@ class Tiles:
             case Reduce(group=int(group)):
                 return self._reduced_in_groups(value, group)
         raise AssertionError(f"no loop has computed {value}")
+
+    def _is_a_code(self, position: int) -> bool:
+        return self.frame.region.values[position].dtype in (UINT8, INT8, INT16)
+
+    def _runs_of(self, load: Load) -> tuple[Load, Runs] | None:
+        """If an operand's load repeats its elements: the load that reads each once, and the runs."""
+        if self.edge and not self.edge.bounds:
+            load = replace(load, mask=tuple(each for each in load.mask if each not in self.edge.conditions))
+        widths = tuple((axis, width) for axis, width in zip(self.aligned, self.shape, strict=False) if axis)
+        coarse, runs = coarsened(self.frame.region, load, widths)
+        return (coarse, runs) if any(run > 1 for _, run in runs) else None
+
+    def _repeated(self, coarse: Load, runs: Runs) -> Value:
+        builder, tiles = self._builder, self
+        repeats = {self.aligned.index(axis): (axis, run) for axis, run in runs if run > 1}
+        for dim, (axis, run) in repeats.items():
+            start, count = Space({}).divmod(self.corner[axis], Integer(run))[0], self.shape[dim] // run
+            lanes = builder.lanes(f"runs_{axis}", count, dim) if count > 1 else ZERO
+            tiles = tiles.within(axis, start, start + lanes, ceiling(self.reach[axis], run), ())
+        loaded = tiles._load(coarse, f"x{coarse.input}", ())
+        for dim, (_, run) in repeats.items():
+            loaded = builder.repeat(loaded, dim, run)
+        return loaded
 
     def lanes_of(self, reduce: Reduce) -> partials.Partial:
         """A state in each lane: the element there, or the identity where the mask is false."""
@@ -211,15 +255,26 @@ class Tiles:
         )
         operands = left.operand(dot.left, "a", dot.mask), right.operand(dot.right, "b", dot.mask)
         zeros = builder.constant("thin", Type(dot.dtype, self.shape), "0")
-        return builder.emit("thin", zeros.type, "dot", *operands, zeros, attribute=dot.tf32)
+        return builder.emit("thin", zeros.type, "dot", *operands, zeros, attribute=dot.precision)
 
     def at(self, expr: Expr, instead: Mapping[Symbol, Expr] | None = None) -> Expr:
         """An expression of the region, in the kernel's values."""
         positions = self.frame.subscripts
         subscripts = {x: symbol(self.value(positions[x]).name) for x in expr.free_symbols & positions.keys()}
-        return self._space.with_nonnegative_dividends(expr).xreplace(
-            {**self.coordinates, **subscripts, **(instead or {})}
+        expr = self._space.with_nonnegative_dividends(expr)
+        return expr.xreplace(
+            {**self.coordinates, **subscripts, **self._places_in_runs(expr), **(instead or {})}
         )
+
+    def _places_in_runs(self, expr: Expr) -> Point:
+        """In an aligned tile `k % 8` is the same at every step, and so can leave the loop."""
+        places = {}
+        for part in expr.atoms(Remainder) if self.aligned else ():
+            index, run = part.args
+            for axis, width in zip(self.aligned, self.shape, strict=True):
+                if axis and run.is_Integer and width % run == known_divisor(index - axis) % run == 0:
+                    places[part] = Remainder(expand(self.coordinates[axis] - self.corner[axis]), run)
+        return places
 
     def _clamped(self, subscript: Subscript) -> Value:
         builder, index = self._builder, self.value(subscript.args[0])
@@ -230,6 +285,10 @@ class Tiles:
     def _checked(self, subscript: Subscript) -> Value:
         """An index from memory, asserted to be in range. Where it is not it becomes zero, and stays safe."""
         builder, index = self._builder, self.value(subscript.args[0])
+        if subscript.extent.is_Integer:
+            possible = range_of(self.frame.region.values, subscript.args[0])
+            if lies_within(possible, (0, int(subscript.extent) - 1)):
+                return builder.cast(index, builder.index_dtype, "subscript")
         name = symbol(index.name)
         in_range = builder.inside("in_range", [Bound(name, None), Bound(name, subscript.extent)])
         assert in_range is not None
@@ -246,6 +305,9 @@ class Tiles:
             if self.edge and condition in self.edge.conditions:
                 bounds += self.edge.bounds
                 continue
+            if condition in self.stops:
+                bounds.append(Bound(self.at(condition.index), self.stops[condition]))
+                continue
             if not self._space.nonnegative(condition.index):
                 bounds.append(Bound(self.at(condition.index), None))
             if not self._space.below(condition.index, condition.extent):
@@ -259,7 +321,8 @@ class Tiles:
             self.known[position] = self._load(source, name, self.shape)
         while isinstance(source, Cast):
             source = values[source.args[0]]
-        operand, masked = self.value(position), source.mask if isinstance(source, Load) else ()
+        gives_zeros = isinstance(source, Load) and (source is values[position] or not self._runs_of(source))
+        operand, masked = self.value(position), source.mask if gives_zeros else ()  # type: ignore[union-attr]
         if valid := self.mask("valid", (each for each in mask if each not in masked)):
             operand = builder.apply("where", valid, operand, 0.0, name=name)
         return builder.broadcast(operand, self.shape)

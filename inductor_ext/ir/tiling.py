@@ -1,11 +1,11 @@
 """What a schedule means for a nest: which tile a block takes, and in what steps it goes along each loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from sympy import Expr, Integer, Symbol
 
-from inductor_ext.ir.program import Program, Shape
+from inductor_ext.ir.program import Program, Shape, Value
 from inductor_ext.ir.statistics import Statistics, StatisticsByThread
 from inductor_ext.ir.tiles import Frame, Point, Tiles
 from inductor_ext.region.index import (
@@ -75,12 +75,15 @@ class Tiling:
         self.statistics, self.warps, self._group = Statistics(frame, height), warps, group
         self.rows, nest = frame.region.rows, nest_of(frame.region)
         self.walks_rows = any(loop.axis == self.rows for branch in nest for loop in branch.loops)
-        self._tiles_down = ONE if self.walks_rows else ceiling(self.extents[self.rows], height)
+        self._tiles_down = self.tiles_down()
         self.tiles_across = {
             x: ceiling(self.extents[x.columns], self.width) if x.columns else ONE for x in nest
         }
         self._across = expand(sum(self.tiles_across.values(), ZERO))
         self.blocks = self.blocks_of(self._across)
+
+    def tiles_down(self) -> Expr:
+        return ONE if self.walks_rows else ceiling(self.extents[self.rows], self.height)
 
     def blocks_of(self, across: Expr) -> Expr:
         return product([*(self.extents[axis] for axis in self.frame.region.outer), self._tiles_down, across])
@@ -106,6 +109,13 @@ class Tiling:
         """Where only the outer axes are bound."""
         region = self.frame.region
         return Tiles(self.frame, corner, {axis: corner[axis] for axis in region.outer}, region.space.extents)
+
+    def with_rows(self, corner: Point, body: Callable[[Tiles], Sequence[Value]]) -> Sequence[Value]:
+        """Run a block's work in a scope that has its rows, unless it goes down them in a loop."""
+        scope, reach = self.scope(corner), overhang(self.extents[self.rows], self.height)
+        return body(
+            scope if self.walks_rows else self.along(scope, self.rows, corner[self.rows], self.height, reach)
+        )
 
     def first_block(self, across: Expr) -> Expr:
         """A block whose tile has this number among the columns."""

@@ -30,6 +30,8 @@ from schedules.persistent import PersistentSchedule
 
 def refusal(region: Region, once_copied: bool = False) -> str | None:
     """Why a nest's operands cannot arrive by TMA, if they cannot. `once_copied`, any plain load can."""
+    if region.groups:
+        return "its rows come in groups"
     for loop in (loop for branch in nest_of(region) for loop in walk(branch.loops)):
         if loop.inner or loop.stores or loop.ends:
             return "it has a loop within a loop, or one whose bounds move"

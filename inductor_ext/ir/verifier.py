@@ -34,7 +34,7 @@ def _access(pointer: Value, data: Value, masks: tuple[Value, ...]) -> bool:
 def _dot(op: Op) -> bool:
     a, b, accumulator = (operand.type for operand in op.operands)
     shapes_agree = a.shape[1] == b.shape[0] and accumulator.shape == (a.shape[0], b.shape[1])
-    return shapes_agree and a.dtype == b.dtype and accumulator == op.results[0].type
+    return shapes_agree and a.dtype.bits == b.dtype.bits and accumulator == op.results[0].type
 
 
 def _reduce(op: Op) -> bool:
@@ -91,10 +91,15 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "inside": _elementwise,
     "offset": lambda op: _elementwise(op) and op.operands[0].type.pointer,
     "cast": _elementwise,
+    "from_code": lambda op: _elementwise(op) and op.operands[0].type.dtype.bits <= 16,
     "apply": _elementwise,
     "broadcast": lambda op: _fits(op.operands[0], op.results[0].type),
     "halves": lambda op: op.operands[0].type.shape[1] == 2 * op.results[0].type.shape[1],
     "reshape": lambda op: math.prod(op.operands[0].type.shape) == math.prod(op.results[0].type.shape),
+    "repeat": lambda op: (
+        op.operands[0].type.shape[1 - op.attribute] == op.results[0].type.shape[1 - op.attribute]
+    ),
+    "running_sum": _elementwise,
     "reduce": _reduce,
     "assert": lambda op: op.operands[0].type.dtype == BOOL,
     "dot": _dot,

@@ -10,6 +10,7 @@ from dataclasses import replace
 from sympy import Expr, Symbol
 
 from inductor_ext.ir import partials
+from inductor_ext.ir.groups import GroupedTiling
 from inductor_ext.ir.partials import Partial, is_summarised
 from inductor_ext.ir.peeling import Peeling
 from inductor_ext.ir.prefetch import prefetch_weights
@@ -30,7 +31,7 @@ from schedules.reduction import ReductionSchedule
 
 
 def build_matmul(frame: Frame, schedule: MatmulSchedule) -> Program:
-    return Walker(MatmulTiling(frame, schedule)).build()
+    return Walker((GroupedTiling if frame.region.groups else MatmulTiling)(frame, schedule)).build()
 
 
 def build_attention(frame: Frame, schedule: AttentionSchedule) -> Program:
@@ -47,6 +48,8 @@ def build_tiles(frame: Frame, schedule: CopySchedule) -> Program:
 
 def refusal(region: Region) -> str | None:
     """Why a nest cannot be walked, if it cannot."""
+    if len(region.groups) > 1:
+        return "its products group their rows differently"
     for branch in nest_of(region):
         for loop in walk(branch.loops):
             if loop.axis == region.rows and any(is_summarised(each.reduce) for each in loop.statistics):
@@ -67,6 +70,7 @@ class Walker:
             tiling.frame.region,
         )
         self._slices: dict[tuple[Tiles, Symbol], list[Tiles]] = {}
+        self._kept_columns: dict[tuple[Tiles, Symbol], Tiles] = {}
         self._peelings: dict[Tiles, Peeling] = {}
         self._first_blocks: dict[Expr, None] = {}
         self._columns: Symbol | None = None
@@ -80,7 +84,8 @@ class Walker:
         return self.tiling.program(tuple(self._first_blocks) or (ZERO,))
 
     def prefetch(self) -> None:
-        if isinstance(self.tiling, MatmulTiling):
+        """A group's weights are not known before the wait."""
+        if isinstance(self.tiling, MatmulTiling) and not self.region.groups:
             self.each_branch(self.builder.program_id(), functools.partial(prefetch_weights, self.tiling))
 
     def start(self) -> None:
@@ -104,14 +109,13 @@ class Walker:
         return carried
 
     def tile(self, branch: Branch, corner: Point) -> Sequence[Value]:
-        tiling, region, self._columns = self.tiling, self.region, branch.columns
-        scope = tiling.scope(corner)
-        if not tiling.walks_rows:
-            reach = overhang(region.extents[region.rows], tiling.height)
-            scope = tiling.along(scope, region.rows, corner[region.rows], tiling.height, reach)
-        self._run(branch.loops, scope)
-        self._finish(branch.stores, scope)
-        return ()
+        def run(scope: Tiles) -> Sequence[Value]:
+            self._run(branch.loops, scope)
+            self._finish(branch.stores, scope)
+            return ()
+
+        self._columns = branch.columns
+        return self.tiling.with_rows(corner, run)
 
     def _run(self, loops: Sequence[Loop], scope: Tiles) -> None:
         """Each loop leaves its results in the scope."""
@@ -199,6 +203,8 @@ class Walker:
         """
         builder, statistics, extent = self.builder, self.tiling.statistics, self.region.extents[loop.axis]
         scope.compute_ahead(step_roots(self.region, loop.results, loop.stores))
+        for dot in loop.dots.values():
+            self._keep_columns(dot, scope)
         for inner in loop.inner:
             self._keep_left_operands(inner, scope)
         totals = [self.initial_total(dot, scope) for dot in loop.dots.values()]
@@ -248,7 +254,17 @@ class Walker:
     def _left(self, scope: Tiles, axis: Symbol, start: Expr, width: int, reach: Expr) -> Tiles:
         """Its index gets no name, so that what is fixed in an operand's address can leave the loop."""
         index = start + self.builder.lanes(f"a_{axis}", width, 1)
-        return scope.within(axis, start, index, reach, self.tiling.shape(width))
+        tiles = scope.within(axis, start, index, reach, self.tiling.shape(width))
+        tiles.aligned = None, axis
+        return tiles
+
+    def _keep_columns(self, dot: Dot, scope: Tiles) -> None:
+        """What a right operand needs once for each column, such as its expert, is loaded before the loop."""
+        needed = self.region.needed_for([dot.right], given=scope.known)
+        loads = (x for x in needed if isinstance(self.region.values[x], Load) and x not in scope.known)
+        if any(dot.axis not in self.region.spans[x] for x in loads):
+            across = self._kept_columns.setdefault((scope, dot.columns), self._across(dot, scope))
+            across.compute_ahead([dot.right])
 
     def _keep_left_operands(self, inner: Loop, scope: Tiles) -> None:
         """An inner product of one step loads its left operand before the outer loop, as the queries are."""
@@ -295,12 +311,23 @@ class Walker:
                 old, new = (fields_of(loop.statistics, states)[dot.peak] for states in (before, after))
                 tiles.known[dot.peak] = new
                 total = builder.apply("mul", total, relative_exp(builder.apply, old, new), name="rescaled")
-            operands = self.operands(dot, scope, tiles)
-            results.append(builder.emit("acc", total.type, "dot", *operands, total, attribute=dot.tf32))
+            results.append(self._multiplied(dot, scope, tiles, total))
         if steps.awaited:
             results[-1] = builder.emit("acc", results[-1].type, "finished", results[-1])
         self._finish([self._by_one_block(store, scope) for store in loop.stores], tiles)
         return [*results, *partials.flattened(after)]
+
+    def _multiplied(self, dot: Dot, scope: Tiles, left: Tiles, total: Value) -> Value:
+        """A total with one more step's product."""
+        builder, operands = self.builder, self.operands(dot, scope, left)
+        if not dot.scales:
+            return builder.emit("acc", total.type, "dot", *operands, total, attribute=dot.precision)
+        zeros = builder.constant("zeros", total.type, "0")
+        product = builder.emit("step", total.type, "dot", *operands, zeros, attribute=dot.precision)
+        across, start = self._across(dot, scope), left.corner[dot.axis]
+        step = across.within(dot.axis, start, start, left.reach[dot.axis], across.shape)
+        scale = builder.apply("mul", *map(step.value, dot.scales), name="scale")
+        return builder.apply("add", total, builder.apply("mul", product, scale), name="acc")
 
     def _by_one_block(self, store: Store, scope: Tiles) -> Store:
         """Every tile of a row computes what a loop along K stores. The first one stores it."""
@@ -312,6 +339,8 @@ class Walker:
         """A scope in which a product's columns are bound. An inner product's are the outer loop's axis."""
         if dot.columns in scope.coordinates:
             return scope
+        if kept := self._kept_columns.get((scope, dot.columns)):
+            return kept
         reach = overhang(self.region.extents[dot.columns], self.tiling.width)
         return self.tiling.along(scope, dot.columns, scope.corner[dot.columns], self.tiling.width, reach)
 
@@ -320,7 +349,7 @@ class Walker:
         across, axis, depth = self._across(dot, scope), dot.axis, left.shape[1]
         index = left.corner[axis] + self.builder.lanes(f"b_{axis}", depth, 0)
         right = across.within(axis, left.corner[axis], index, left.reach[axis], (depth, across.shape[1]))
-        right.edge = left.edge
+        right.edge, right.aligned = left.edge, (axis, dot.columns)
 
         def mask(operand: int) -> list[Within]:
             is_loaded = isinstance(self.region.values[operand], Load)

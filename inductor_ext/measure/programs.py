@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,6 +62,11 @@ def matmul(
 
     name = f"{fn.__name__}-{m}x{n}x{k}-{layout}-{str(dtype).removeprefix('torch.')}"
     return Case(name, lambda: fn, inputs, tags or ("unaligned" if n % 16 or k % 16 else "aligned",))
+
+
+def split_float32(m: int, n: int, k: int) -> Case:
+    case = matmul(plain, m, n, k, dtype=torch.float32, tags=("split-float32",))
+    return replace(case, name=f"split-{case.name}", options={"split_float32": True})
 
 
 def softmax(x: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from inductor_ext.fx.views import final_readers, view_source
 from inductor_ext.region.candidate import hint
 from inductor_ext.region.dtypes import DType
 from inductor_ext.region.op import LAUNCH
-from schedules.matmul import Matmul
+from schedules.matmul import Matmul, in_groups
 from schedules.planning import Unfused, plan_library
 from schedules.target import Target
 
@@ -133,18 +133,18 @@ class Boundary:
         for node in forced_into_memory(self.inputs):
             # Layers that read one table of cosines share its cost. Tables of one shape share a launch.
             share = 1 / max(len(list(final_readers(node.users))), 1)
-            launch_shares[tuple(map(hint, fake(node).shape))] = share
+            if not _follows_a_reduction(node):
+                launch_shares[tuple(map(hint, fake(node).shape))] = share
             work += Unfused(0, share * _stored(node).moved_bytes)
         return work + Unfused(launches=sum(launch_shares.values()))
 
-    def saved(self, anchors: Sequence[Node], computed_operands: Iterable[Node], problem: Matmul) -> Unfused:
-        """What Inductor is spared around some products: storing their operands, and their epilogue."""
-        work = sum(map(_stored, computed_operands), Unfused())
+    def saved(self, anchors: Sequence[Node], problem: Matmul) -> Unfused:
+        """What Inductor is spared after some products."""
         computed = [node for node in self.outputs if node not in anchors]
         # The library adds a vector by itself.
         addends = (fake(arguments(node)["self"]) for node in anchors if matmul_op(node).bare)
         if not computed and not any(addend.ndim > 1 for addend in addends):
-            return work
+            return Unfused()
         moved_bytes = (problem.fused.read_bytes + problem.fused.write_bytes) * problem.product_elements
         moved_bytes += sum(map(size_bytes, anchors))
         launches = int(any(map(is_reduction, self.members)))
@@ -158,7 +158,7 @@ class Boundary:
             launches += self._feeds_a_norm_of_ours()
         else:
             launches += max(len(set(map(element_count, computed))), 1)
-        return work + Unfused(launches, moved_bytes)
+        return Unfused(launches, moved_bytes)
 
     def _feeds_a_norm_of_ours(self) -> bool:
         """Whether Inductor would put the epilogue in a norm that our next matmul can absorb."""
@@ -171,9 +171,29 @@ class Boundary:
         return False
 
 
+def _follows_a_reduction(node: Node) -> bool:
+    """Whether it is pointwise work on a statistic, such as a row's scale, which that kernel can store too."""
+    pending = [node]
+    for each in itertools.islice(pending, _MOST_NORM_NODES):
+        if is_reduction(each):
+            return True
+        if _is_inductors_pointwise(each) or view_source(each):
+            pending += (x for x in each.all_input_nodes if element_count(x) == element_count(node))
+    return False
+
+
 def _stored(node: Node) -> Unfused:
     """A launch that writes a tensor, and the read of it that follows."""
     return Unfused(1, 2 * size_bytes(node))
+
+
+def operand_copy(base: Node, side: int, anchors: Collection[Node], prologue: Collection[Node]) -> Unfused:
+    """The launch that computes an operand for the library. Matmuls that read one weight share its cost."""
+    sources = {x for node in _ancestors([base], prologue) for x in node.all_input_nodes if x not in prologue}
+    read_bytes = min(sum(size_bytes(x) for x in sources if element_count(x)), size_bytes(base))
+    readers = set(final_readers(base.users))
+    own_share = len(readers.intersection(anchors)) / len(readers) if side else 1
+    return Unfused(own_share, own_share * (read_bytes + size_bytes(base)))
 
 
 def inductors_us(anchors: Sequence[Node], unfused: Unfused, target: Target, rows: int | None = None) -> float:
@@ -191,6 +211,8 @@ def library_problem(anchor: Node) -> Matmul:
 
 def product_problem(a: torch.Tensor, b: torch.Tensor, dtype: DType) -> Matmul:
     *batch, m, k = map(hint, a.shape)
+    if b.ndim > a.ndim:
+        *batch, m = in_groups(max(m, 1), max(hint(b.shape[0]), 1))
     a_strides, b_strides = ((hint(each.stride(-2)), hint(each.stride(-1))) for each in (a, b))
     sizes = max(m, 1), max(hint(b.shape[-1]), 1), max(k, 1)
     problem = Matmul(

@@ -75,7 +75,7 @@ def is_attention(name: str) -> bool:
 def _library_us(name: str, args: Sequence[Any], named: Mapping[str, Any], target: Target) -> float | None:
     if name in MATMUL_OPS:
         a, b = (args[position] for position in MATMUL_OPS[name].operands)
-        if a.dtype in (each.in_torch for each in MATMUL_OPS[name].dtypes):
+        if b.ndim >= a.ndim and a.dtype in (each.in_torch for each in MATMUL_OPS[name].dtypes):
             return plan_library(product_problem(a, b, dtype_of(a.dtype)), Unfused(), target).predicted_us
     elif is_attention(name) and named["query"].numel() and named["key"].numel():
         *batch, heads, queries, width = map(hint, named["query"].shape)

@@ -113,7 +113,9 @@ class _Site:
         """A fold must not cost a matmul the main loop that was asked for."""
         strategy, launches = self._pricing.strategy, self._launches(fold).items()
         asked_for = ((strategy(self._workspace.candidate_of(node)), new) for node, new in launches)
-        return all(strategy(new) is old for old, new in asked_for if old.on_request and self._pricing.gluon)
+        return all(
+            strategy(new) is old for old, new in asked_for if old.on_request and self._pricing.options.gluon
+        )
 
     def _holds_for_many_rows(self, fold: Fold) -> bool:
         if has_static_rows(fold.consumer):

@@ -69,7 +69,7 @@ class Fusion:
     def computable(self, node: Node) -> bool:
         """Whether a translator can evaluate a node at any index."""
         if node not in self._computable:
-            self._computable[node] = _is_computable(node)
+            self._computable[node] = is_computable(node)
         return self._computable[node]
 
     def has_room(self, nodes: Collection[Node], most: int = MOST_NODES) -> bool:
@@ -183,7 +183,7 @@ class _Latest:
         return other.node < self.node
 
 
-def _is_computable(node: Node) -> bool:
+def is_computable(node: Node, most_pieces: int = _MOST_PIECES) -> bool:
     name, sizes = op_name(node), Sizes()
     if not view_source(node) and name not in _GATHERING:
         return is_pointwise(node)
@@ -197,7 +197,7 @@ def _is_computable(node: Node) -> bool:
         return False
     if name == "cat":
         kinds = {(tensor.dtype, len(tensor.shape)) for tensor in tensors}
-        if len(kinds) > 1 or len(arguments(node)["tensors"]) > _MOST_PIECES:
+        if len(kinds) > 1 or len(arguments(node)["tensors"]) > most_pieces:
             return False
     if name in LOOKUPS:
         devices = {fake(each).device for each in tensor_inputs(node)}

@@ -10,6 +10,7 @@ from inductor_ext.plan.folding import fold_norms
 from inductor_ext.plan.heads.claims import take_heads
 from inductor_ext.plan.matmuls.claims import take_matmuls
 from inductor_ext.plan.matmuls.split import split_products
+from inductor_ext.plan.matmuls.upright import turn_upright
 from inductor_ext.plan.reductions.claims import take_reductions
 from inductor_ext.plan.sharing import share_inputs
 from inductor_ext.plan.workspace import Workspace
@@ -17,6 +18,7 @@ from inductor_ext.plan.workspace import Workspace
 PASSES: list[Callable[[Workspace], None]] = [
     take_attention,
     take_heads,
+    turn_upright,
     share_inputs,
     take_matmuls,
     take_reductions,

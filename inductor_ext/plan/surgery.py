@@ -104,6 +104,13 @@ class Surgeon:
         parts = (self._size(arg, anchor, tensors) for arg in expr.args)
         return functools.reduce(lambda x, y: self.call(first, combine, x, y), parts)
 
+    def ask_earlier(self, query: Node, before: Node) -> None:
+        """Take a size from what exists before some node, so that the tensor that was asked can go."""
+        earlier = self.size(fake(query), before, before.all_input_nodes)
+        for user in list(query.users):
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: earlier if x is query else x)
+        self.graph.erase_node(query)
+
     def launch(self, anchor: Node, candidate: Candidate, spec: op.Spec) -> list[Node]:
         """Insert a region where its anchor is, or after its last input. Returns its outputs.
 

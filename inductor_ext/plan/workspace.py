@@ -14,6 +14,7 @@ from inductor_ext.fx.attention import FUSED_OPS
 from inductor_ext.fx.matmuls import MATMUL_OPS
 from inductor_ext.fx.nodes import fake, is_tensor, module_path, op_name, source_line
 from inductor_ext.fx.reductions import is_reduction
+from inductor_ext.fx.translator import ASSEMBLING
 from inductor_ext.options import Options
 from inductor_ext.plan.calls import step_of_node
 from inductor_ext.plan.declined import Declined, operands_described
@@ -34,15 +35,7 @@ INDUCTORS_US = "inductor_ext_inductors_us"
 NOT_FUSED = "inductor_ext_not_fused"
 """The key of the neighbours that a reader might expect in it, each with the reason why it is not."""
 
-_MOVE_ELEMENTS = (
-    "index",
-    "index_put",
-    "scatter",
-    "scatter_add",
-    "slice_scatter",
-    "select_scatter",
-    "constant_pad_nd",
-)
+_MOVE_ELEMENTS = ("index", "index_put", "scatter", "scatter_add")
 
 TargetOf = Callable[[torch.device], Target]
 """The target to plan for on a device. Raises `Unsupported` where there is none."""
@@ -124,7 +117,7 @@ class Workspace:
         self.missed: dict[Node, tuple[str, str]] = {}
         """For a product that was not taken as part of something larger: what that is, and the reason."""
         self.wanted: set[Node] = set()
-        """Reductions to take whatever else they cost Inductor, since it would store their operands."""
+        """These spare memory, so a matmul needs no margin, and a reduction may cost Inductor a fusion."""
         self.copies: dict[object, tuple[Node, Node]] = {}
         """For each padded copy's region and input: the matmul that last asked for it, and its result."""
         self._launches: dict[Node, Launch] = {}
@@ -135,13 +128,13 @@ class Workspace:
 
     def _is_pure(self, node: Node) -> bool:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
-        is_known = op_name(source) in (*MATMUL_OPS, *FUSED_OPS, *_MOVE_ELEMENTS)
+        is_known = op_name(source) in (*MATMUL_OPS, *FUSED_OPS, *ASSEMBLING, *_MOVE_ELEMENTS)
         return is_known or is_reduction(source) or self.fusion.computable(node)
 
     def pricing(self, node: Node) -> Pricing:
         """For the device that a node runs on."""
         target = self._target_of(fake(next(filter(is_tensor, node.all_input_nodes))).device)
-        return Pricing(target, self.options.gluon, self._lessons.slowdowns)
+        return Pricing(target, self.options, self._lessons.slowdowns)
 
     def decide_each(self, nodes: Iterable[Node], decide: Callable[["Workspace", Node], Decision]) -> None:
         """Each decision sees the graph as the earlier ones have left it."""
@@ -163,14 +156,14 @@ class Workspace:
 
     def spec(self, anchor: Node, candidate: Candidate[Node], strategy: str | None = None) -> Spec:
         """Under the strategy that was priced. If none is named, under the preferred one."""
-        if candidate.region in self._lessons.failed:
-            raise Unsupported(self._lessons.failed[candidate.region])
+        pricing = self.pricing(anchor)
+        if (region := pricing.as_run(candidate.region)) in self._lessons.failed:
+            raise Unsupported(self._lessons.failed[region])
         if not candidate.inputs:
             raise Unsupported("it reads no tensor")
-        pricing = self.pricing(anchor)
         strategy = strategy or pricing.strategy(candidate).name
         chip, calibration = pricing.target.chip, pricing.target.calibration
-        return Spec(candidate.region, chip, candidate.hints, self.options, strategy, calibration=calibration)
+        return Spec(region, chip, candidate.hints, self.options, strategy, calibration=calibration)
 
     def launch(
         self,

@@ -66,7 +66,15 @@ def _hashed_fields(record: Any) -> Sequence[Any]:
             )
             fields = [x.kind, axes, x.sizes, inputs, outputs, x.values, x.stores, x.exact, x.invariant]
         case Dot():
-            fields = [x.dtype, x.args, x.mask, x.tf32, x.axis, x.columns]
+            fields = [
+                x.dtype,
+                x.args,
+                x.mask,
+                x.tf32,
+                x.axis,
+                x.columns,
+                *[x.precision] * (x.promoted or x.split),
+            ]
         case Reduce():
             fields = [x.dtype, x.combiner, x.args, x.mask, x.field, x.axis, x.group or 0]
         case Swap():

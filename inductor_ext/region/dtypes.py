@@ -55,8 +55,10 @@ INT8, INT16, INT32, INT64 = (DType(f"int{bits}", bits) for bits in (8, 16, 32, 6
 FLOAT16, FLOAT32, FLOAT64 = (DType(f"float{bits}", bits, is_float=True) for bits in (16, 32, 64))
 BFLOAT16 = DType("bfloat16", 16, is_float=True)
 HALVES = (FLOAT16, BFLOAT16)
+E4M3, E5M2 = FLOAT8S = tuple(DType(f"float8_{name}", 8, is_float=True) for name in ("e4m3fn", "e5m2"))
+NARROW_FLOATS = (*FLOAT8S, *HALVES)
 
-DTYPES = {each.name: each for each in (BOOL, UINT8, INT8, INT16, INT32, INT64, *HALVES, FLOAT32, FLOAT64)}
+DTYPES = {x.name: x for x in (BOOL, UINT8, INT8, INT16, INT32, INT64, *NARROW_FLOATS, FLOAT32, FLOAT64)}
 
 
 def dtype_of(dtype: torch.dtype) -> DType:

@@ -10,6 +10,7 @@ from inductor_ext.region.values import (
     Cast,
     Constant,
     Dot,
+    Group,
     Inside,
     Load,
     Position,
@@ -65,13 +66,18 @@ def print_value(value: Value | Store) -> str:
             return f"{value.op}({names(value.args)})"
         case Swap():
             return f"{names(value.args)} at {value.axis} ^ {value.distance}"
+        case Group():
+            return f"the row's group along {value.axis}, between {names(value.args)}, as {value.name}"
         case Subscript():
             clamped = ", clamped," * value.clamped
             return f"%{value.args[0]}{clamped} as {value.name} < {spell(value.extent)}{_under(value.mask)}"
         case Dot():
             linked = {"added to": value.addend, "rescaled by": value.peak}
             notes = "".join(f", {how} %{other}" for how, other in linked.items() if other is not None)
-            notes += ", in the epilogue" * value.thin
+            notes += (
+                ", in the epilogue" * value.thin + ", promoted" * value.promoted + ", split" * value.split
+            )
+            notes += f", scaled by {names(value.scales)}" * bool(value.scales)
             return f"dot(%{value.left}, %{value.right}) along {value.axis}{_under(value.mask)}{notes}"
         case Reduce():
             call = f"{value.combiner}({names(value.elements)})" + f".{value.field}" * (value.field > 0)

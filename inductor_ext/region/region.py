@@ -16,6 +16,7 @@ from inductor_ext.region.dtypes import DType
 from inductor_ext.region.index import Index, Space, size_symbol, symbol
 from inductor_ext.region.values import (
     Dot,
+    Group,
     Load,
     Reduce,
     Store,
@@ -88,7 +89,7 @@ class Region:
         spans: list[frozenset[Symbol]] = []
         for value in self.values:
             axes = frozenset(symbols_in(value) & self.extents.keys()).union(*(spans[x] for x in value.args))
-            sums = isinstance(value, Dot) or is_accumulation(value)
+            sums = isinstance(value, Dot | Group) or is_accumulation(value)
             spans.append(axes - {value.axis} if sums else axes)  # type: ignore[union-attr]
         return spans
 
@@ -107,6 +108,10 @@ class Region:
     @functools.cached_property
     def thin_dots(self) -> dict[int, Dot]:
         return {i: value for i, value in enumerate(self.values) if isinstance(value, Dot) and value.thin}
+
+    @functools.cached_property
+    def groups(self) -> dict[int, Group]:
+        return {i: value for i, value in enumerate(self.values) if isinstance(value, Group)}
 
     @property
     def matmuls_side_by_side(self) -> int:

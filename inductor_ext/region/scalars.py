@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.region.dtypes import FLOAT32, HALVES, INT64, UINT8, DType
+from inductor_ext.region.dtypes import FLOAT32, INT64, NARROW_FLOATS, UINT8, DType
 from inductor_ext.region.ops import OPS
 from inductor_ext.region.values import Apply, Cast, Constant, Value
 
@@ -44,7 +44,7 @@ class Scalars:
         return self.add(Constant(dtype.computed_in, dtype.literal(number)))
 
     def cast(self, value: int, dtype: DType) -> int:
-        """As in torch, 16-bit floats go by way of float32, and a float reaches uint8 by way of int64.
+        """As in torch, narrow floats go by way of float32, and a float reaches uint8 by way of int64.
 
         A GPU's own conversion to an unsigned type gives zero for a negative number, where torch wraps.
         """
@@ -57,7 +57,7 @@ class Scalars:
             and source.dtype == dtype.computed_in
         ):
             return source.args[0]
-        if FLOAT32 not in (dtype, source.dtype) and (dtype in HALVES or source.dtype in HALVES):
+        if FLOAT32 not in (dtype, source.dtype) and (dtype in NARROW_FLOATS or source.dtype in NARROW_FLOATS):
             value = self.cast(value, FLOAT32)
         if dtype == UINT8 and source.dtype.is_float:
             value = self.cast(value, INT64)

@@ -13,10 +13,11 @@ import sympy
 from sympy import Expr, Symbol
 
 from inductor_ext.region.dtypes import BOOL, INT64, DType
-from inductor_ext.region.index import Mask
+from inductor_ext.region.index import Mask, symbol
 
 Moved = Mapping[int, int] | Sequence[int]
 """For each old position of a value, its new one."""
+_GROUPS = symbol("g")
 
 
 class _HasArgs:
@@ -100,6 +101,16 @@ class Subscript(_HasArgs):
 
 
 @dataclass(frozen=True)
+class Group(Subscript):
+    """The number of the run of rows that a row lies in, such as its expert's. No tile spans two runs.
+
+    Its arguments are each run's first row and its end, along `axis`. The last run also has any rows beyond.
+    """
+
+    axis: Symbol = _GROUPS
+
+
+@dataclass(frozen=True)
 class Dot:
     """The sum along `axis`, under the mask, of `left` at (rows, axis) times `right` at (axis, columns).
 
@@ -125,16 +136,28 @@ class Dot:
     subscripts: tuple[int, ...] = ()
     thin: bool = False
     """It is shallow, so it takes no loop and no accumulator: the epilogue of a deeper product computes it."""
+    promoted: bool = False
+    """Tensor cores add up only one step, since they keep fewer bits of a sum of FP8 products."""
+    scales: tuple[int, ...] = ()
+    """Factors of `left` and of `right` that hold throughout a promoted step, and scale its product."""
+    split: bool = False
+    """Float32 operands are multiplied on tensor cores, as three bfloat16 parts each."""
+
+    @property
+    def precision(self) -> str:
+        """One word for all of the above. `ieee` and `tf32` are Triton's."""
+        return "promoted" if self.promoted else "split" if self.split else "tf32" if self.tf32 else "ieee"
 
     @property
     def args(self) -> tuple[int, ...]:
         optional = (each for each in (self.addend, self.peak) if each is not None)
-        return self.left, self.right, *optional, *self.subscripts
+        return self.left, self.right, *optional, *self.subscripts, *self.scales
 
     def renumbered(self, moved: Moved) -> Self:
         left, right, subscripts = moved[self.left], moved[self.right], _each(self.subscripts, moved)
         addend, peak = (None if each is None else moved[each] for each in (self.addend, self.peak))
-        return replace(self, left=left, right=right, addend=addend, peak=peak, subscripts=subscripts)
+        lists = {"subscripts": subscripts, "scales": _each(self.scales, moved)}
+        return replace(self, left=left, right=right, addend=addend, peak=peak, **lists)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -162,7 +185,7 @@ class Reduce:
         return replace(self, elements=_each(self.elements, moved), subscripts=_each(self.subscripts, moved))
 
 
-Value = Load | Constant | Position | Inside | Cast | Apply | Dot | Swap | Reduce | Subscript
+Value = Load | Constant | Position | Inside | Cast | Apply | Dot | Swap | Reduce | Subscript | Group
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from inductor_ext.region.combiners import COMBINERS
+from inductor_ext.region.dtypes import FLOAT8S
 from inductor_ext.region.ops import OPS
 from inductor_ext.region.printer import print_value
 from inductor_ext.region.region import Region
@@ -45,7 +46,8 @@ def _faults(region: Region, part: Value | Store) -> Iterator[str]:
             if not (row and len(part.args) == row.arity and row.spelling(dtype)):
                 yield "the table has no such op of these operands"
         case Dot():
-            if part.rows != region.rows or values[part.left].dtype != values[part.right].dtype:
+            dtypes = {values[part.left].dtype, values[part.right].dtype}
+            if part.rows != region.rows or (len(dtypes) > 1 and not dtypes <= set(FLOAT8S)):
                 yield "the operands are not of the region's rows and of one dtype"
             if part.columns in spans[part.left] or part.rows in spans[part.right]:
                 yield "an operand varies along the other one's axis"

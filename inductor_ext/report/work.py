@@ -66,7 +66,8 @@ class _Counter:
         """No more than the points that it runs at, nor than the values that its address's terms take."""
         spans = (self._space.bounds(varying) for varying in self._space.terms(access.address))
         values = math.prod(self._number(span[1] - span[0]) + 1 if span else math.inf for span in spans)
-        return int(min(self.points(self.axes(access.args, (access.address,))), values))
+        groups = {self._region.groups[each].axis for each in access.args if each in self._region.groups}
+        return int(min(self.points(self.axes(access.args, (access.address,)) | groups), values))
 
     def _elements(self, tensor: Tensor) -> int:
         dimensions = zip(tensor.shape, tensor.strides, strict=True)

@@ -3,6 +3,8 @@
 A wgmma runs on after its instruction, until a wait retires its group. Until then it may still read its
 operands, so nothing may overwrite them. Neither Triton nor ptxas makes sure of that.
 
+Some releases of Triton miscompile an mma.sync of converted operands whose K is short (pull request 11691).
+
 A dependent kernel starts before the one ahead of it has ended. Every path has to wait before it touches
 global memory, and before it exits, or the kernel after it could overtake the one before.
 """
@@ -18,6 +20,7 @@ OVERWRITES_REGISTERS = "an instruction overwrites registers that a wgmma is stil
 REFILLS_A_STAGE = "a load overwrites a tile in shared memory that a wgmma is still reading"
 SERIALISED = "ptxas made each wgmma wait for the one before it"
 RUNS_AHEAD = "a path touches global memory, or exits, before it has waited for the kernel ahead"
+TOO_SHALLOW = "a step is shallower than the run of K that Triton gives the threads of an mma.sync"
 
 _FRAGMENT_REGISTERS = 4
 """A wgmma reads A from an aligned run of this many. No wider write crosses the boundary of such a run."""
@@ -42,6 +45,8 @@ def fault_of(compiled: Any, cubin: str) -> str | None:
     """What is wrong with a compiled kernel, if anything."""
     ptx, is_dependent = compiled.asm["ptx"], compiled.metadata.launch_pdl
     has_wgmma = "wgmma.mma_async" in ptx
+    if _is_too_shallow(compiled.asm.get("ttgir", "")):
+        return TOO_SHALLOW
     if not (has_wgmma or is_dependent):
         return None
     if has_wgmma and _refills_a_stage(compiled):
@@ -152,3 +157,9 @@ def _refills_a_stage(compiled: Any) -> bool:
     multiplied = {ring(x) for pair in re.findall(r"warp_group_dot (%[\w.]+), (%[\w.]+),", text) for x in pair}
     loaded = {ring(name) for name in re.findall(r"ttg.local_load (%[\w.]+)", text)}
     return any(int(slots[name]) < compiled.metadata.num_stages for name in multiplied & loaded & slots.keys())
+
+
+def _is_too_shallow(ttgir: str) -> bool:
+    """Four threads share a row of A. Triton lengthens their runs for a converted operand, whatever K is."""
+    operands = re.findall(r"tt\.dot [^\n]*? : tensor<\d+x(\d+)x\w+, #ttg.dot_op<[^>]*kWidth = (\d+)", ttgir)
+    return any(int(depth) < 4 * int(run) for depth, run in operands)

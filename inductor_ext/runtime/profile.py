@@ -20,6 +20,7 @@ from inductor_ext.errors import ProfileWarning
 from schedules.target import Calibration
 
 FORMAT = 1
+Trusted = Literal["ring", "warps", "split_float32"]
 VARIABLE = "INDUCTOR_EXT_PROFILE"
 """Names the profile's file, or a folder for the profiles of several GPUs. If it is empty, none is used."""
 
@@ -48,7 +49,7 @@ class Profile:
     machine: Machine
     constants: dict[str, float]
     forms: dict[str, Verdict]
-    trusted: tuple[Literal["ring", "warps"], ...]
+    trusted: tuple[Trusted, ...]
 
     @property
     def calibration(self) -> Calibration:

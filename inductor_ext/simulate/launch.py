@@ -131,7 +131,7 @@ def _memory_methods(memory: Memory) -> dict[str, Callable[..., Any]]:
         elif text not in (assembly.MOVE.text, assembly.TRAP_IF_ZERO.text):
             raise SimulationError(f"the assembly {text!r} cannot be simulated")
         elif text == assembly.TRAP_IF_ZERO.text and not operands[0].data.all():
-            raise SimulationError("index out of bounds")
+            raise SimulationError(current_line().text.rpartition("# ")[2])
         return SimpleNamespace(get_result=lambda _: operands[-1])
 
     return {"create_masked_load": load, "create_masked_store": store, "create_inline_asm": inline_assembly}

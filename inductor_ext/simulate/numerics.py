@@ -9,19 +9,28 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
+from inductor_ext.simulate.tensor_cores import truncating_dot
+
 _TORCH_NAMES = {"nearbyint": "round"}
 _TF32_BITS = np.uint32(0xFFFFE000)
+_FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _LOG2_E = np.float32(np.log2(np.e))
 
 
 def _widened(handle: Any) -> np.ndarray:
-    """The interpreter holds bfloat16 as raw bits."""
+    """The interpreter holds bfloat16 and FP8 as raw bits."""
+    if name := _FLOAT8.get(handle.dtype.scalar.name):
+        return torch.from_numpy(np.array(handle.data, np.uint8)).view(name).float().numpy()
     if handle.dtype.scalar != tl.bfloat16:
         return handle.data
     return (handle.data.astype(np.uint32) << 16).view(np.float32)
 
 
 def _narrowed(data: np.ndarray, dtype: Any) -> Any:
+    if name := _FLOAT8.get(dtype.name):  # The instruction saturates.
+        limit = torch.finfo(name).max
+        codes = torch.from_numpy(np.array(data, np.float32)).clamp(-limit, limit).to(name)
+        return TensorHandle(codes.view(torch.uint8).numpy(), dtype)
     if dtype != tl.bfloat16:
         return TensorHandle(data.astype(interpreter._get_np_dtype(dtype)), dtype)
     bits = data.astype(np.float32).view(np.uint32)
@@ -52,6 +61,8 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
     def dot(a: Any, b: Any, accumulator: Any, precision: Any, imprecise_steps: Any) -> Any:
         dtype = accumulator.data.dtype
         left, right = (_widened(operand).astype(dtype) for operand in (a, b))
+        if imprecise_steps and a.dtype.scalar == tl.bfloat16:  # The kernel's accuracy rests on how they add.
+            return TensorHandle(truncating_dot(left, right, accumulator.data), accumulator.dtype.scalar)
         if a.dtype.scalar == tl.float32 and precision.name == "TF32":
             left, right = ((operand.view(np.uint32) & _TF32_BITS).view(dtype) for operand in (left, right))
         return TensorHandle(left @ right + accumulator.data, accumulator.dtype.scalar)

@@ -9,7 +9,7 @@ from sympy import Integer, Symbol
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.region.candidate import Candidate, Handle
-from inductor_ext.region.dtypes import FLOAT16, FLOAT32
+from inductor_ext.region.dtypes import FLOAT8S, FLOAT16, FLOAT32
 from inductor_ext.region.index import ONE, Within, expand
 from inductor_ext.region.region import Axis, Region, Tensor, roots_of, with_stores
 from inductor_ext.region.scalars import Scalars
@@ -84,8 +84,9 @@ def _scale_last(scalars: Scalars, dot: Value) -> int | None:
     if not (found := _factored(scalars, dot.left, dot.axis)):
         return None
     operand, op, scale = found
-    # The unscaled row could overflow float16, or lose its digits there. Only the input itself is safe.
-    rounds = (x for x in sources_of(scalars, operand, dot.axis) if isinstance(x, Cast) and x.dtype == FLOAT16)
+    # The unscaled row could overflow float16 or FP8, or lose its digits there. Only the input itself is safe.
+    casts = (x for x in sources_of(scalars, operand, dot.axis) if isinstance(x, Cast))
+    rounds = (x for x in casts if x.dtype in (FLOAT16, *FLOAT8S))
     if any(rounds) or _statistics(scalars, operand, dot.axis):
         return None
     return scalars.apply(op, scalars.add(replace(dot, left=operand)), scale)

@@ -4,28 +4,34 @@ import collections
 import functools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from sympy import Symbol
 
+from inductor_ext.region.dtypes import FLOAT8S
 from inductor_ext.region.index import Remainder
 from inductor_ext.region.notation import evaluate
 from inductor_ext.region.ops import OPS
 from inductor_ext.region.region import Region, Tensor, roots_of
-from inductor_ext.region.values import Apply, Dot, Load, Reduce, Store, Subscript, group_width
+from inductor_ext.region.values import Apply, Cast, Dot, Inside, Load, Reduce, Store, Subscript, group_width
 from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
 from inductor_ext.transforms.online import in_fewest_passes
+from inductor_ext.transforms.repeats import elements_served
 from inductor_ext.transforms.rows import rows_of
 from schedules.attention_tiles import FusedAttention
 from schedules.copy import Copy
 from schedules.invariant import NOMINAL_ROWS
-from schedules.matmul import SMALLEST_SIDE, Epilogue, Matmul, Prologue
+from schedules.matmul import SMALLEST_SIDE, Epilogue, Matmul, Prologue, in_groups
 from schedules.reduction import SHORTEST_PEELED_ROW, Reduction
 from schedules.units import VECTOR_BYTES, next_power_of_two
 
 _LIBRARY_OPERATIONS = 20
 """What a call of libdevice, such as `tanh`, counts as."""
 _EXP_OPERATIONS, _RELAYOUT_OPERATIONS = 8, 4
+_LOOKUP_OPERATIONS, _SPLIT_OPERATIONS = 6, 5
+"""A load takes four turns, after two for its address. A split is two masks and three sums."""
 _TENSOR_CORE_LEAD = 8
 """How many times as fast as scalar arithmetic they are, at the least."""
 _SAMPLED_ROWS = 33
@@ -70,19 +76,19 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
     extent, nest = extents(region, sizes, rounded), nest_of(region)
     products = [_outermost_dots(branch.loops) for branch in nest]
     dots = [dot for each in products for dot in each]
-    # For A and for B: what each product streams from memory, its other axis, and the axis that it sums along.
     a = [_streamed(region, dot.left, dot.rows, dot.axis) for dot in dots]
     b = [_streamed(region, dot.right, dot.columns, dot.axis) for dot in dots]
 
-    def strides(load: Load, outer: Symbol, depth: Symbol) -> tuple[int, int]:
+    def strides(stream: _Stream) -> tuple[int, int]:
         """Those of a dense operand that lies the same way."""
+        load, outer, depth, _ = stream
         is_transposed = _stride(region, sizes, load, outer) == 1 != _stride(region, sizes, load, depth)
         return (1, max(extent[outer], 2)) if is_transposed else (max(extent[depth], 2), 1)
 
-    def load_bytes(side: list[tuple[Load, Symbol, Symbol]], peeled: bool) -> int:
+    def load_bytes(side: list[_Stream], peeled: bool) -> int:
         return min(
             load.dtype.bytes(vector_width(region, load, (outer, depth), depth if peeled else None))
-            for load, outer, depth in side
+            for load, outer, depth, _ in side
         )
 
     live = [sum(dot.addend is None for dot in each) for each in products]
@@ -92,25 +98,35 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
         sum(extent[dot.axis] for dot in each) // count for each, count in zip(products, live, strict=True)
     )
     vector_bytes = load_bytes(a, peeled=True), load_bytes(b, peeled=True)
+    batch, rows, multiplied = _batch(region, extent), m, region.values[dots[0].left].dtype
+    for group in region.groups.values():
+        batch, rows = in_groups(m, extent[group.axis])
+    # The two kinds of FP8 go to the tensor cores as they are, even in one product.
+    a_dtype, b_dtype = (
+        multiplied if {multiplied, x.load.dtype} <= set(FLOAT8S) else x.load.dtype for x in (a[0], b[0])
+    )
     return Matmul(
-        m,
+        rows,
         n,
         k,
-        a[0][0].dtype.name,
-        b[0][0].dtype.name,
-        strides(*a[0]),
-        strides(*b[0])[::-1],
-        _batch(region, extent),
+        a_dtype.name,
+        b_dtype.name,
+        strides(a[0]),
+        strides(b[0])[::-1],
+        batch,
         dots[0].tf32,
         _describe_epilogue(region, extent, _batch(region, extent) * m * n),
         vector_bytes,
         ragged_k=vector_bytes != (load_bytes(a, peeled=False), load_bytes(b, peeled=False)),
-        multiplied=region.values[dots[0].left].dtype.name,
+        multiplied=multiplied.name,
         prologue=_describe_prologue(region, nest[0], extent),
         accumulators=accumulators,
         group_n=max(map(group_width, region.values)),
         reduced_n=_reduced_columns(region),
-        awaited=any(_passes_through_registers(region, dot.left) for dot in dots),
+        awaited=any(dot.split or _passes_through_registers(region, dot.left) for dot in dots),
+        packed=(a[0].packed, b[0].packed),
+        promoted=any(dot.promoted or dot.split for dot in dots),
+        split=dots[0].split,
     )
 
 
@@ -142,16 +158,42 @@ def _loads(region: Region, roots: Iterable[int]) -> list[Load]:
     return [value for value in values if isinstance(value, Load)]
 
 
-def _streamed(region: Region, operand: int, outer: Symbol, axis: Symbol) -> tuple[Load, Symbol, Symbol]:
-    """Among what an operand is computed from, the load that moves with the most axes, and its tile's axes.
+class _Stream(NamedTuple):
+    """What an operand reads from memory, step by step."""
+
+    load: Load
+    outer: Symbol
+    depth: Symbol
+    packed: int
+    """How many of the operand's elements share one that is loaded."""
+
+
+def _streamed(region: Region, operand: int, outer: Symbol, axis: Symbol) -> _Stream:
+    """Among what an operand is computed from, the load that moves with the most axes, and most bytes.
 
     An operand that comes from an inner product streams that one's right operand.
     """
     for position in region.needed_for([operand], through_accumulations=False):
         if (inner := region.dots.get(position)) and inner.columns == axis:
             return _streamed(region, inner.right, inner.axis, axis)
-    load = max(_loads(region, [operand]), key=lambda load: len(region.space.axes_of(load.address)))
-    return load, outer, axis
+    load, packed = max(
+        (elements_served(region, each, (outer, axis)) for each in _loads(region, [operand])),
+        key=lambda each: (len(region.space.axes_of(each[0].address)), each[0].dtype.bits / each[1]),
+    )
+    return _Stream(load, outer, axis, packed)
+
+
+@functools.lru_cache(maxsize=256)
+def _for_one_lane(region: Region) -> Region:
+    """A choice by `k % 8` among a word's codes is known for each register, so only one side is computed."""
+    values = list(region.values)
+    for position, value in enumerate(values):
+        test = values[value.args[0]] if isinstance(value, Apply) and value.op == "where" else None
+        if isinstance(test, Inside) and all(
+            each.index.has(Remainder) and each.extent == 1 for each in test.mask
+        ):
+            values[position] = Cast(value.dtype, (value.args[1],))
+    return replace(region, values=tuple(values))
 
 
 def _describe_prologue(region: Region, branch: Branch, extent: dict[Symbol, int]) -> Prologue:
@@ -159,8 +201,11 @@ def _describe_prologue(region: Region, branch: Branch, extent: dict[Symbol, int]
 
     def operations(roots: Iterable[int]) -> int:
         """Those that are done for each element, and not once for a row."""
-        needed = region.needed_for(roots, through_accumulations=False)
-        return sum(isinstance(region.values[x], Apply) and dot.axis in region.spans[x] for x in needed)
+        needed = _for_one_lane(region).needed_for(roots, through_accumulations=False)
+        each = [_for_one_lane(region).values[x] for x in needed if dot.axis in region.spans[x]]
+        lookups = sum(isinstance(value, Subscript) for value in each)
+        splitting = _SPLIT_OPERATIONS * dot.split
+        return sum(isinstance(value, Apply) for value in each) + _LOOKUP_OPERATIONS * lookups + splitting
 
     def row_bytes(loop: Loop) -> int:
         loads = _loads(region, step_roots(region, loop.results, ()))
@@ -249,7 +294,7 @@ def describe_attention(region: Region, sizes: tuple[int, ...], rounded: bool = F
         1 if rounded and sizes else _visited_share(region, sizes, branch.loops[0]),
         sum(_operations(value) for value in on_scores if isinstance(value, Apply)),
         sum(x.dtype.bytes() for x in on_scores if isinstance(x, Load) and x.address.has(region.rows)),
-        min(load.dtype.bytes(vector_width(region, load, tuple(axes))) for load, *axes in streamed),
+        min(x.load.dtype.bytes(vector_width(region, x.load, (x.outer, x.depth))) for x in streamed),
     )
 
 

@@ -155,7 +155,7 @@ def _with_thin_products(region: Region) -> Region:
     """A shallow product that has joined no accumulator is spared one of its own."""
     addends, values = {dot.addend for dot in region.dots.values()}, list(region.values)
     for position, dot in region.dots.items() if region.kind == "matmul" else ():
-        if dot.addend is None and position not in addends:
+        if dot.addend is None and position not in addends and region.values[dot.left].dtype.bits > 8:
             values[position] = replace(dot, thin=_is_outweighed(region, dot))
     return replace(region, values=tuple(values))
 

@@ -192,9 +192,9 @@ def _fields(region: Region, reduce: Reduce) -> list[Reduce]:
 def can_split_product(region: Region) -> bool:
     """Unbatched products of a static number of rows, all along one axis, where nothing waits for another."""
     axes = {dot.axis for dot in region.dots.values()}
-    if len(axes) != 1 or region.outer or region.thin_dots or not region.extents[region.rows].is_Integer:
+    if len(axes) != 1 or region.outer or region.thin_dots or region.groups:
         return False
-    return takes_one_pass(region, *axes)
+    return bool(region.extents[region.rows].is_Integer) and takes_one_pass(region, *axes)
 
 
 def takes_one_pass(region: Region, axis: Symbol) -> bool:

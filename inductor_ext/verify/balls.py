@@ -14,7 +14,6 @@ from torch import Tensor
 
 _ULPS = 8
 """Covers Triton's approximate division and exponential, and libdevice's functions."""
-_TF32_EPS = 2.0**-10
 
 _EXACT = {
     *("where", "maximum", "minimum", "relu", "abs", "neg", "sign", "copysign"),
@@ -85,7 +84,15 @@ def _probed(function: Callable[..., Tensor], operands: Sequence[Ball]) -> Ball:
 
 
 def cast(operand: Ball, dtype: torch.dtype) -> Ball:
-    return _probed(lambda value: value.to(dtype), [operand])
+    """Few of torch's ops take FP8, so those numbers are held in float32. A cast to e4m3 saturates."""
+    if not (dtype.is_floating_point and dtype.itemsize == 1):
+        return _probed(lambda value: value.to(dtype), [operand])
+    limit = torch.finfo(dtype).max if dtype == torch.float8_e4m3fn else math.inf
+    return _probed(lambda value: value.clamp(-limit, limit).to(dtype).float(), [operand])
+
+
+def held(memory: Tensor) -> Tensor:
+    return memory.float() if memory.is_floating_point() and memory.element_size() == 1 else memory
 
 
 def apply(op: str, *given: Ball | float) -> Ball:
@@ -118,8 +125,11 @@ def apply(op: str, *given: Ball | float) -> Ball:
     return result
 
 
-def dot(a: Ball, b: Ball, dim: int, dtype: torch.dtype, tf32: bool) -> Ball:
-    """The sum along one dimension of the broadcast product, which keeps that dimension."""
+def dot(a: Ball, b: Ball, dim: int, dtype: torch.dtype, term_error: float) -> Ball:
+    """The sum along one dimension of the broadcast product, which keeps that dimension.
+
+    `term_error` is the share of each term that may be lost beyond the accumulator's own rounding.
+    """
     dims = list(range(a.centre.ndim))
 
     def contract(left: Tensor, right: Tensor) -> Tensor:
@@ -128,7 +138,7 @@ def dot(a: Ball, b: Ball, dim: int, dtype: torch.dtype, tf32: bool) -> Ball:
     # Tensor cores truncate as they accumulate, so their error grows with the length and not with its root.
     rounding = torch.finfo(dtype).eps * (16 + a.centre.shape[dim] / 8) if dtype.is_floating_point else 0
     left, right = _finite(a.centre).abs(), _finite(b.centre).abs()
-    radius = contract(left * (rounding + 2 * _TF32_EPS * tf32) + a.radius, right)
+    radius = contract(left * (rounding + term_error) + a.radius, right)
     if b.radius.any():
         radius = radius + contract(left + a.radius, b.radius)
     if dtype.is_floating_point:  # Terms may underflow, and in another order the partial sums may overflow.

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from sympy import Symbol
@@ -11,14 +11,15 @@ from torch import Tensor
 from inductor_ext.errors import Mismatch
 from inductor_ext.region.notation import evaluate
 from inductor_ext.region.region import Region
-from inductor_ext.region.values import Dot, Reduce, Store, group_width, symbols_in
+from inductor_ext.region.values import Dot, Group, Reduce, Store, group_width, symbols_in
 from inductor_ext.runtime.overlap import flat_memory
-from inductor_ext.verify.balls import Ball
+from inductor_ext.verify.balls import Ball, held
 from inductor_ext.verify.reference import Reference
 from schedules.units import next_power_of_two, round_up
 
 _BOX_ELEMENTS = 1 << 22
 """The reference holds all its values at once, so it goes through a large launch box by box."""
+Box = dict[Symbol, range]
 
 
 def run_verified(
@@ -28,8 +29,9 @@ def run_verified(
     memory = [flat_memory(tensor) for tensor in tensors]
     inputs, outputs = memory[: len(region.inputs)], memory[len(region.inputs) :]
     overwritten = {output.data_ptr() for output in outputs}
-    inputs = [each.clone() if each.data_ptr() in overwritten else each for each in inputs]
+    inputs = [held(each.clone() if each.data_ptr() in overwritten else each) for each in inputs]
     launch()
+    outputs = [*map(held, outputs)]
     with torch.autocast(tensors[0].device.type, enabled=False):
         for store in region.stores:
             if fault := _fault(region, store, inputs, outputs[store.output], sizes):
@@ -44,7 +46,7 @@ def _fault(
 ) -> str | None:
     """Where a tensor of indices names one place twice, either writer may win."""
     right, suspects = torch.zeros_like(output, dtype=torch.bool), []
-    for box in _boxes(region, store, sizes):
+    for box in _within_groups(region, _boxes(region, store, sizes), inputs, sizes):
         reference = Reference(region, inputs, sizes, box)
         reference.compute(region.needed_for(store.args))
         expected = reference.values[store.value]
@@ -65,11 +67,25 @@ def _fault(
     return None
 
 
-def _boxes(region: Region, store: Store, sizes: Sequence[int]) -> Iterator[dict[Symbol, range]]:
+def _within_groups(
+    region: Region, boxes: Iterable[Box], inputs: Sequence[Tensor], sizes: Sequence[int]
+) -> Iterator[Box]:
+    """Each box, cut wherever a group of rows starts."""
+    for box in boxes:
+        rows, cuts = box[region.rows], set[int]()
+        for group in region.groups.values():
+            reference = Reference(region, inputs, sizes, box)
+            reference.compute(region.needed_for(group.args))
+            cuts.update(x for x in reference.values[group.args[0]].centre.flatten().tolist() if x in rows)
+        for start, stop in itertools.pairwise(sorted({rows.start, *cuts, rows.stop})):
+            yield box | {region.rows: range(start, stop)}
+
+
+def _boxes(region: Region, store: Store, sizes: Sequence[int]) -> Iterator[Box]:
     """Boxes that cover a store. Each spans the whole of every axis that is summed over."""
     values = tuple(region.values[position] for position in region.needed_for(store.args))
     extents = {axis.symbol: evaluate(axis.extent, region.bind(sizes)) for axis in region.axes}
-    whole = {x.axis: extents[x.axis] for x in values if isinstance(x, Dot)}
+    whole = {x.axis: extents[x.axis] for x in values if isinstance(x, Dot | Group)}
     whole |= {
         x.axis: next_power_of_two(extents[x.axis]) for x in values if isinstance(x, Reduce) and not x.group
     }

@@ -11,7 +11,7 @@ from sympy import Expr, Symbol
 from torch import Tensor
 
 from inductor_ext.region.combiners import COMBINERS, identity_of
-from inductor_ext.region.dtypes import dtype_of
+from inductor_ext.region.dtypes import FLOAT8S, dtype_of
 from inductor_ext.region.index import Mask
 from inductor_ext.region.notation import evaluate
 from inductor_ext.region.region import Region
@@ -20,6 +20,7 @@ from inductor_ext.region.values import (
     Cast,
     Constant,
     Dot,
+    Group,
     Inside,
     Load,
     Position,
@@ -31,6 +32,7 @@ from inductor_ext.region.values import (
 )
 from inductor_ext.verify import balls
 from inductor_ext.verify.balls import Ball
+from schedules.matmul import PROMOTED_DEPTH
 
 
 class Reference:
@@ -79,6 +81,10 @@ class Reference:
                 return _at_subscripts(self.index(value.index).to(dtype), args)
             case Inside():
                 return _at_subscripts(self.inside(value.mask), args)
+            case Group():  # All of a box's rows lie in one group.
+                starts = args[0].centre.flatten()[1:]
+                self._names[value.name] = self._origin + (starts <= self._box[self._region.rows].start).sum()
+                return Ball.exact(self._names[value.name])
             case Subscript():
                 index, last = args[0].centre, self.index(value.extent) - 1
                 self._names[value.name] = index.clamp(self._origin, last) if value.clamped else index
@@ -98,7 +104,12 @@ class Reference:
                 )
                 if value.peak is not None:  # The kernel rounds it at the scale of the greatest value so far.
                     a = Ball(a.centre, a.radius + torch.finfo(a.centre.dtype).eps * a.centre.abs())
-                product = balls.dot(a, b, self._dims[value.axis], dtype, value.tf32)
+                if value.scales:
+                    a, b = (
+                        balls.apply("mul", x, self.values[i])
+                        for x, i in zip((a, b), value.scales, strict=True)
+                    )
+                product = balls.dot(a, b, self._dims[value.axis], dtype, self._term_error(value))
                 return (
                     product
                     if value.addend is None
@@ -106,6 +117,12 @@ class Reference:
                 )
             case Reduce():
                 return self._reduce(value, args[: len(value.elements)])
+
+    def _term_error(self, dot: Dot) -> float:
+        """TF32 truncates both operands. FP8 tensor cores keep 13 bits of a sum, after every 32 terms."""
+        if self._region.values[dot.left].dtype in FLOAT8S:
+            return 2.0**-13 * (4 + (PROMOTED_DEPTH if dot.promoted else len(self._box[dot.axis])) / 32)
+        return 2 * 2.0**-10 * dot.tf32
 
     def _constant(self, number: float, dtype: torch.dtype) -> Ball:
         return Ball.exact(self._origin.new_full(self._origin.shape, number, dtype=dtype))

@@ -14,6 +14,7 @@ EXAMPLES = "tests.cli.examples"
 
 
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_the_demo_prints_kernels_and_errors_and_says_what_was_measured():
     root = Path(__file__).parents[2]
     done = subprocess.run(

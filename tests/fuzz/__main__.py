@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import itertools
+import re
 import sys
 import textwrap
 
@@ -17,10 +19,12 @@ def main():
         "--launches", action="store_true", help="also print programs that launch more than under Inductor"
     )
     parser.add_argument("--on", action="append", default=[], help="an option to set to True, such as verify")
+    parser.add_argument("--having", default="", help="run only the programs whose text matches this pattern")
     arguments = parser.parse_args()
     counts = collections.Counter()
-    for seed in range(arguments.seed, arguments.seed + arguments.count):
-        source = generate(seed)
+    programs = ((seed, generate(seed)) for seed in itertools.count(arguments.seed))
+    chosen = (each for each in programs if re.search(arguments.having, each[1]))
+    for seed, source in itertools.islice(chosen, arguments.count):
         compare = arguments.launches and "CLAIM = 'faster'" in source
         verdict = judge(source, compare, dict.fromkeys(arguments.on, True))
         backend, inductor = verdict.backend, verdict.inductor

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from tests.fuzz.layers import FLOATS, Layers, Unsuitable, require
+
 _HEADER = """\
 import torch
 import torch.nn.functional as F
@@ -13,8 +15,8 @@ import torch.nn.functional as F
 from tests.fuzz.tensors import tensor
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+E4M3 = torch.float8_e4m3fn
 """
-_FLOATS = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
 _SIZES = (1, 2, 3, 5, 8, 8, 9, 12, 16, 16, 17, 24, 31, 32, 33, 40)
 _VARYING = (7, 10, 14, 20, 48)
@@ -48,26 +50,17 @@ class _Value:
         return self.example.dtype
 
 
-class _Unsuitable(Exception):
-    """A step does not apply to the value that it drew."""
-
-
 def generate(seed):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return _Writer(random.Random(seed)).source()
 
 
-def _require(condition):
-    if not condition:
-        raise _Unsuitable
-
-
 def _spell(dtype):
-    return _FLOATS.get(dtype, str(dtype))
+    return FLOATS.get(dtype, str(dtype))
 
 
-class _Writer:
+class _Writer(Layers):
     """Runs each line as it is written, and drops the steps that torch refuses."""
 
     def __init__(self, rng):
@@ -87,7 +80,7 @@ class _Writer:
         return self.n if self.chance(0.25) else 0 if self.chance(0.005) else self.pick(_SIZES)
 
     def dim(self, x):
-        _require(x.shape)
+        require(x.shape)
         return self.rng.randrange(len(x.shape))
 
     def input(self, shape, dtype, plain=False, **settings):
@@ -109,8 +102,8 @@ class _Writer:
 
     def let(self, text, exact=False):
         name, result = f"v{len(self.lines)}", eval(text, self.scope)
-        _require(result.numel() <= _MOST_ELEMENTS and result.ndim <= 5)
-        _require(bool((result.double().abs() <= _LARGEST_VALUE).all()))
+        require(result.numel() <= _MOST_ELEMENTS and result.ndim <= 5)
+        require(bool((result.double().abs() <= _LARGEST_VALUE).all()))
         self.scope[name] = result
         self.lines.append(f"{name} = {text}")
         self.values.append(_Value(name, result, exact))
@@ -124,15 +117,15 @@ class _Writer:
             found.used = True
             return found
         shape = [1 if self.chance(0.25) else extent for extent in x.shape[self.pick((0, 0, 1, -1)) :]]
-        return self.input(shape, x.dtype if self.chance(0.8) else self.pick([*_FLOATS, *_INTEGERS]))
+        return self.input(shape, x.dtype if self.chance(0.8) else self.pick([*FLOATS, *_INTEGERS]))
 
     def matmul(self, x):
-        _require(len(x.shape) >= 2)
+        require(len(x.shape) >= 2)
         k, n = x.shape[-1], self.size()
         if x.dtype == torch.int8:
             self.let(f"torch._int_mm({x}, {self.input((k, n), x.dtype)})", x.exact)
             return
-        _require(x.dtype in _FLOATS)
+        require(x.dtype in FLOATS)
         match self.pick(("plain", "linear", "batched", "scaled", "itself", "left")):
             case "plain":
                 self.let(f"{x} @ {self.weight(x, k, n)}")
@@ -151,7 +144,7 @@ class _Writer:
                 self.let(f"{self.weight(x, n, x.shape[-2])} @ {x}")
 
     def siblings(self, x):
-        _require(len(x.shape) >= 2 and x.dtype in _FLOATS)
+        require(len(x.shape) >= 2 and x.dtype in FLOATS)
         k, n = x.shape[-1], self.pick(_SIZES)
         match self.pick(("apart", "gated", "halves", "interleaved", "rotated")):
             case "apart":
@@ -169,89 +162,24 @@ class _Writer:
                 }
                 self.let(forms[form])
 
-    def attention(self, x):
-        """`x` is the queries. Some spellings miss being attention by a little."""
-        _require(len(x.shape) >= 2 and x.dtype in _FLOATS and all(x.shape))
-        (*heads, queries, width), keys = x.shape, self.pick((self.size(), self.size(), 70, 300))
-        group = self.pick([each for each in (1, 2, 3, 4) if heads and heads[-1] % each == 0] or [1])
-        heads[-1:] = [each // group for each in heads[-1:]]
-        k = self.weight(x, *heads, keys, width)
-        v = self.input((*heads, keys, self.pick((width, width, self.size()))), x.dtype)
-        row, key = f"torch.arange({x}.shape[-2])[:, None]", f"torch.arange({k}.shape[-2])[None]"
-        loaded = self.input(self.pick(((), (*x.shape[:-2], 1, 1))), torch.int64, below=keys + 2)
-        tests = (
-            *(
-                f"({key} <= {row} + {self.pick((0, 2, -1, 60))})",
-                f"({row} - {key} < {self.pick((1, 5, 20))})",
-            ),
-            *(f"({key} < {loaded})", f"~({key} > {row} + {loaded})", f"({key} + 9 >= {loaded} - {row})"),
-            *(f"({key} % 3 != 1)", f"({self.input((queries, keys), torch.int8)} < 3)"),
-        )
-        kept = self.pick((" & ", " & ", " | ")).join(self.rng.sample(tests, self.pick((1, 1, 2))))
-        k, v = (f"{each}.repeat_interleave({group}, -3)" if group > 1 else f"{each}" for each in (k, v))
-        if self.chance(0.45):
-            how = self.pick(("", ", is_causal=True", f", {kept}", f", {kept}, scale=0.5"))
-            shaped = ("{}[None, None]", "{}[None]", "{}", "{}[0]")[len(x.shape) - 2].format
-            self.let(f"F.scaled_dot_product_attention({shaped(x)}, {shaped(k)}, {shaped(v)}{how})")
-            return
-        scores = f"({x} @ {k}.mT{self.pick(('', ' * 0.5', ' / -2', f' + {self.input((keys,), x.dtype)}'))})"
-        scores += self.pick(("", ".tanh()", f".masked_fill(~({kept}), -torch.inf)", f".where({kept}, -1e4)"))
-        softmax = self.pick(
-            (*[".softmax(-1)"] * 3, f".float().softmax(-1).to({x}.dtype)", ".softmax(-1).tril()")
-        )
-        self.let(f"({scores}{softmax} @ {v}).nan_to_num(3.0)")
-
-    def adapter(self, x):
-        """A thin product beside a deep one."""
-        _require(len(x.shape) >= 2 and x.dtype in _FLOATS)
-        k, n, rank, dtype = (
-            x.shape[-1],
-            self.size(),
-            self.pick((1, 4, 8, 20)),
-            self.pick((x.dtype, torch.float32)),
-        )
-        deep = f"({x} @ {self.weight(x, k, 96)}).tanh()"
-        down, up = (self.input(shape, dtype, scale=0.125) for shape in ((96, rank), (rank, n)))
-        thin = f"{deep}.to({down}.dtype) @ {down} @ {up}{self.pick(('', ' * 2', '.abs()'))}"
-        self.let(f"({deep} @ {self.input((96, n), x.dtype, scale=0.125)} + {thin}).to({x}.dtype)")
-
-    def head(self, x):
-        """A product that is wider than a tile, of which only statistics of each row are kept."""
-        _require(len(x.shape) in (2, 3) and x.dtype in _FLOATS and 1 < math.prod(x.shape[:-1]) <= 100)
-        width = self.pick((257, 300, 512, 601))
-        bias = self.input((width,), x.dtype) if self.chance(0.3) else None
-        z = f"F.linear({x}, {self.weight(x, width, x.shape[-1])}, {bias})"
-        z += self.pick(("", ".to(F32)", ".to(F32)", ".tanh().mul(3)", ".div(0.7)"))
-        labels = f"{self.input(x.shape[:-1], torch.int64, below=width)}"
-        if self.chance(0.3):
-            z, labels = f"{z}[..., :-1, :]", f"{labels}[..., 1:]"
-        settings = self.pick(("", ", reduction='none'", ", reduction='sum'", ", label_smoothing=0.1"))
-        forms = (
-            f"F.cross_entropy({z}.flatten(0, -2), {labels}.flatten(){settings})",
-            f"F.cross_entropy({z}.flatten(0, -2), {labels}.flatten() % 5, ignore_index=4{settings})",
-            *(f"{z}.{op}(-1).gather(-1, {labels}[..., None])" for op in ("log_softmax", "softmax")),
-            *(f"{z}.{op}(-1)" for op in ("logsumexp", "var", "square().mean")),
-        )
-        self.let(self.pick(forms))
-
     def reduction(self, x):
         dim, keep = self.dim(x), self.chance(0.5)
         dims = self.rng.sample(range(len(x.shape)), self.rng.randint(1, len(x.shape)))
         several = f"({dims if self.chance(0.4) else dim}, keepdim={keep})"
         one = f"({dim}, keepdim={keep})"
         forms = [f"sum{several}", f"amax{several}", f"amin{several}", "sum()", "max()"]
-        if x.dtype in _FLOATS:
+        if x.dtype in FLOATS:
             forms += [f"{op}{several}" for op in ("mean", "var", "logsumexp", "square().sum")]
             forms += [f"tanh().prod{one}", f"sum({dim}, dtype=F32)", f"norm(dim={dim})"]
         if x.exact:
             forms += [f"argmax{one}", f"argmin{one}", f"max{one}[0]", f"min{one}[1]", "argmax()"]
             forms += [f"gt(1).any{several}", f"gt(-2).all{several}"]
-        self.let(f"{x}.{self.pick(forms)}", x.exact and x.dtype not in _FLOATS)
+        self.let(f"{x}.{self.pick(forms)}", x.exact and x.dtype not in FLOATS)
 
     def norm(self, x):
-        _require(x.dtype in _FLOATS)
+        require(x.dtype in FLOATS)
         dim, last = self.dim(x), x.shape[-1:]
-        _require(x.shape[dim] > 2 and last[0] > 2)
+        require(x.shape[dim] > 2 and last[0] > 2)
         match self.pick(("softmax", "log_softmax", "layer", "rms", "centred", "masked", "blind", "loss")):
             case "blind":
                 self.blind_rows(x)
@@ -266,7 +194,7 @@ class _Writer:
             case "masked":
                 self.let(f"{x}.masked_fill({self.input(last, torch.int8)} > 3, -torch.inf).softmax(-1)")
             case "loss":
-                _require(len(x.shape) == 2)
+                require(len(x.shape) == 2)
                 labels = self.input(x.shape[:1], torch.int64, below=min(last[0], _VARYING[0]))
                 self.let(f"F.cross_entropy({x}, {labels}, reduction={self.pick(('mean', 'none'))!r})")
             case op:
@@ -289,7 +217,7 @@ class _Writer:
 
     def size_as_scalar(self, x):
         """A number that is zero for one of the sizes that the program is called with."""
-        _require(x.dtype in _FLOATS and self.n in x.shape)
+        require(x.dtype in FLOATS and self.n in x.shape)
         scalar = f"({x}.shape[{x.shape.index(self.n)}] - {self.pick(self.sizes)})"
         if len(x.shape) == 2 and self.chance(0.5):
             w, addend = self.weight(x, x.shape[-1], 8), self.input((8,), x.dtype)
@@ -301,7 +229,7 @@ class _Writer:
 
     def picked_rows(self, x):
         """A size that depends on data, and is often zero."""
-        _require(not self.gradients and x.dtype in _FLOATS and len(x.shape) == 2)
+        require(not self.gradients and x.dtype in FLOATS and len(x.shape) == 2)
         rows = f"{x}[{self.input(x.shape[:1], torch.int8)} > {self.pick((0, 3, 4, 4))}]"
         forms = (
             "{0}.t().reshape(-1).abs().sum()",
@@ -313,7 +241,7 @@ class _Writer:
 
     def write_rows(self, x):
         """A product's rows go into a cache. In the last call its operand is a view of that cache."""
-        _require(not (self.gradients or self.overlap) and x.dtype in _FLOATS and len(x.shape) == 2)
+        require(not (self.gradients or self.overlap) and x.dtype in FLOATS and len(x.shape) == 2)
         rows, width = self.pick((1, 2, 4, 17)), self.pick((16, 40, 96))
         cache, operand = (self.input((count, width), x.dtype, plain=True) for count in (rows + 4, rows))
         positions = f"torch.arange({rows}) + {self.pick((0, 1, 3))}"
@@ -323,11 +251,11 @@ class _Writer:
 
     def pointwise(self, x):
         if self.chance(0.45):
-            _require(x.dtype in _FLOATS)
+            require(x.dtype in FLOATS)
             self.let(self.pick(_UNARY).format(x))
         elif self.chance(0.2):
             self.let(f"torch.where({self.input(x.shape[-1:], torch.bool)}, {x}, {self.partner(x)})")
-        elif x.dtype not in _FLOATS and x.exact:
+        elif x.dtype not in FLOATS and x.exact:
             forms = ("{} // 3", "{} % 3", "{} * 37", "{} ^ 5", "{} * 3 >> 1", "{} - 1", "{} > 0", "~{}")
             self.let(self.pick(forms).format(x), exact=True)
         else:
@@ -350,7 +278,7 @@ class _Writer:
     def lookup(self, x):
         dim = self.dim(x)
         # The gradient is an atomic add, which Triton's interpreter lacks for bfloat16.
-        _require(x.shape[dim] and not (self.gradients and x.dtype == torch.bfloat16))
+        require(x.shape[dim] and not (self.gradients and x.dtype == torch.bfloat16))
         below = min(x.shape[dim], _VARYING[0])
         if len(x.shape) == 2 and dim == 0:
             self.let(f"F.embedding({self.input((self.size(),), torch.int64, below=below)}, {x})", x.exact)
@@ -360,14 +288,14 @@ class _Writer:
 
     def cast(self, x):
         to_integer = x.exact and self.chance(0.4)
-        dtype = self.pick((torch.int8, torch.uint8, torch.int32, torch.bool) if to_integer else list(_FLOATS))
+        dtype = self.pick((torch.int8, torch.uint8, torch.int32, torch.bool) if to_integer else list(FLOATS))
         self.let(f"{x}.to({_spell(dtype)})", to_integer)
 
     def mutation(self, x):
         """Write to an input: a new one, or one that earlier lines have read."""
-        _require(not self.gradients and x.dtype in _FLOATS)
+        require(not self.gradients and x.dtype in FLOATS)
         inputs = (f"x{position}" for position in range(len(self.inputs)))
-        floats = [name for name in inputs if self.scope[name].dtype in _FLOATS]
+        floats = [name for name in inputs if self.scope[name].dtype in FLOATS]
         matching = [name for name in floats if self.scope[name].shape == x.shape]
         if floats and self.chance(0.3):
             self.let(f"{self.pick(floats)}{self.pick(('', '[..., 1:]', '[::2]'))}.mul_(-0.5)")
@@ -382,7 +310,7 @@ class _Writer:
         lengths = [(each, len(each)) for each in (self.inputs, self.lines, self.values)]
         try:
             write(x)
-        except (_Unsuitable, RuntimeError, IndexError, ValueError):
+        except (Unsuitable, RuntimeError, IndexError, ValueError):
             for each, length in lengths:
                 del each[length:]
         else:
@@ -392,10 +320,11 @@ class _Writer:
         shape = [self.size() for _ in range(self.pick((2, 2, 2, 3)))]
         if self.chance(0.1):
             shape = [self.pick((1, 2, 3)), self.pick((257, 1024, 1500, 3001))][:: self.pick((1, -1))]
-        dtype = self.pick((torch.int8, *_INTEGERS) if self.chance(0.12) else list(_FLOATS))
+        dtype = self.pick((torch.int8, *_INTEGERS) if self.chance(0.12) else list(FLOATS))
         self.values.append(self.input(shape, dtype))
         anchors = (self.matmul, self.matmul, self.siblings, self.reduction, self.reduction, self.norm)
         anchors += (self.attention, self.pick((self.adapter, self.head)))
+        anchors += (self.pick((self.narrow_weights, self.narrow_weights, self.fp8_product, self.experts)),)
         around = (*[self.pointwise] * 4, *[self.view] * 4, self.cast, self.lookup, self.mutation)
         rare = (self.picked_rows, self.write_rows, self.size_as_scalar, self.size_as_scalar)
         for _ in range(self.pick((1, 1, 2) if self.gradients else (1, 2, 2, 3))):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from inductor_ext.errors import BuildWarning
+from inductor_ext.measure.accuracy import Float64Products
 from tests.support import stand_in
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
@@ -52,7 +53,7 @@ def as_script(source):
 
 def _outcome(source, backend, options):
     scope, wide = _load(source), _load(source)
-    wide.update(dict.fromkeys(_FLOATS, torch.float64))
+    wide.update(dict.fromkeys((*_FLOATS, "E4M3"), torch.float64))
     options = {"claim": scope["CLAIM"]} | options if backend == "inductor_ext" else None
     compiled = torch.compile(scope["program"], backend=backend, options=options, dynamic=scope["DYNAMIC"])
     eps = max(torch.finfo(dtype).eps for dtype in _precisions(source))
@@ -64,7 +65,8 @@ def _outcome(source, backend, options):
         warnings.simplefilter("error", BuildWarning)
         for call in calls:
             try:
-                eager, exact = _call(scope["program"], scope, *call), _call(wide["program"], wide, *call)
+                with Float64Products():
+                    eager, exact = _call(scope["program"], scope, *call), _call(wide["program"], wide, *call)
             except (RuntimeError, IndexError, ValueError):
                 continue  # The program was written for its first size, and need not hold for another.
             try:
@@ -107,7 +109,7 @@ def _call(program, scope, n, overlapping):
 
 
 def _learns(x, scope):
-    return scope["GRADIENTS"] and x.is_floating_point()
+    return scope["GRADIENTS"] and x.is_floating_point() and x.element_size() > 1
 
 
 def first_fault(got, eager, exact, eps):
@@ -132,8 +134,9 @@ def _value_fault(ours, theirs, truth, eps):
     """Looser than the project's bound, since the error of a few elements is a matter of luck."""
     if not ours.is_floating_point():
         return None if torch.equal(ours, theirs) else f"differs in {int((ours != theirs).sum())} elements"
+    ours, theirs, truth = ours.double(), theirs.double(), truth.double()
     finite = theirs.isfinite() & truth.isfinite()
-    error, eagers = ((each.double() - truth)[finite].norm().item() for each in (ours, theirs))
+    error, eagers = ((each - truth)[finite].norm().item() for each in (ours, theirs))
     size = truth[finite].norm().item() + int(finite.sum()) ** 0.5
     if not error <= 3 * eagers + max(2 * eps, 2e-5) * size:
         return f"has an error of {error:.3g}, against eager's {eagers:.3g}, in a norm of {size:.3g}"

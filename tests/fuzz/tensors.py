@@ -20,5 +20,5 @@ def tensor(shape, dtype, order=None, pad=0, step=1, offset=0, scale=1.0, below=N
     for position, dim in enumerate(reversed(order or range(len(shape)))):
         strides[dim] = span
         span *= max(shape[dim], 1) + (0 if position else pad)
-    memory = torch.full((offset + span,), torch.nan if dtype.is_floating_point else 1, dtype=dtype)
+    memory = torch.full((offset + span,), torch.nan if dtype.is_floating_point else 1).to(dtype)
     return memory.as_strided(shape, strides, offset).copy_(values).detach()

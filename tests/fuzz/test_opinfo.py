@@ -13,7 +13,9 @@ def process(tmp_path_factory):
         yield process
 
 
-@pytest.mark.parametrize("name", ["remainder", "argmax", "var_mean", "baddbmm"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("remainder", marks=pytest.mark.slow), "argmax", "var_mean", "baddbmm"]
+)
 def test_torchs_samples_match_eager(process, name):
     counts, faults = process.call(on_device, opinfo.run_samples, (name, [torch.float32], 6), {})
     assert not faults

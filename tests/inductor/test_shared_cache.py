@@ -32,6 +32,7 @@ def in_a_process(cache, function=compile_and_check):
         return process.call(function)
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_and_outlive_its_damage(tmp_path):
     with Process(tmp_path) as first, Process(tmp_path) as second, ThreadPoolExecutor(2) as pool:
         for process in (first, second):

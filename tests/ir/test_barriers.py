@@ -6,10 +6,10 @@ from textwrap import dedent
 
 import pytest
 
-from inductor_ext.ir import explicit
 from inductor_ext.ir.barriers import BLOCK, insert_barriers, merge_barriers, prune_barriers
 from inductor_ext.ir.builder import Builder
-from inductor_ext.ir.explicit import SLOT, Phase, Ring
+from inductor_ext.ir.gluon import explicit
+from inductor_ext.ir.gluon.explicit import SLOT, Phase, Ring
 from inductor_ext.ir.passes import hoist_invariants, merge_duplicates, remove_dead
 from inductor_ext.ir.printer import print_block
 from inductor_ext.ir.program import InvalidProgram, Type
@@ -213,7 +213,7 @@ def test_the_verifier_refuses_arithmetic_on_a_phase():
 def test_mypy_refuses_a_counter_as_a_phase(tmp_path):
     pytest.importorskip("mypy")
     program = """
-        from inductor_ext.ir import explicit
+        from inductor_ext.ir.gluon import explicit
         from inductor_ext.ir.builder import Builder
         from inductor_ext.ir.program import Value
 

@@ -17,7 +17,15 @@ CHECKED = {
     "T5": ["inference"],
     "Whisper": ["inference", "training"],
 }
-CASES = [(architecture, mode) for architecture in ARCHITECTURES for mode in CHECKED[architecture]]
+CASES = [
+    pytest.param(
+        name,
+        mode,
+        marks=[pytest.mark.slow] * (name in ("Whisper", "ViT") or (name, mode) == ("BERT", "training")),
+    )
+    for name in ARCHITECTURES
+    for mode in CHECKED[name]
+]
 
 KNOWN_MISSES = {("Whisper", "training"): {"decoder.layers.0.encoder_attn.q_proj.bias"}}
 """Gradients that miss the bound on some releases of torch. `docs/models.md` has the figures."""

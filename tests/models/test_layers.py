@@ -59,7 +59,8 @@ def launches_of_a_layer(build, claim):
 
 
 @pytest.mark.parametrize(
-    ("claim", "dtype", "launches"), [("all", BF16, 5), ("all", F16, 5), ("faster", BF16, 7)]
+    ("claim", "dtype", "launches"),
+    [("all", BF16, 5), pytest.param("all", F16, 5, marks=pytest.mark.slow), ("faster", BF16, 7)],
 )
 def test_the_launches_of_a_llama_layer(claim, dtype, launches):
     """By default the output and down projections stay with the library, so no norm folds into them."""
@@ -82,7 +83,7 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("size", [pytest.param("1B", marks=pytest.mark.slow), "4B", "8B"])
+@pytest.mark.parametrize("size", [*(pytest.param(x, marks=pytest.mark.slow) for x in ("1B", "4B")), "8B"])
 def test_a_large_layer_decodes_in_seven_launches_and_copies_no_keys(size, tmp_path):
     def report(layers):
         kind, sizes = LARGE[size]

@@ -25,6 +25,9 @@ pytestmark = pytest.mark.numerical
 TOKENS, VOCABULARY, WIDTH = 8192, 128256, 4096
 LOGITS_BYTES = 2 * TOKENS * VOCABULARY
 SCORES = ["matmul", "reduction"]
+MARKS = {"plain": pytest.mark.core} | dict.fromkeys(
+    ("indexed", "with a z-loss", "classes in the middle"), pytest.mark.slow
+)
 
 
 def inputs(tokens=9, vocabulary=600, dtype=BF16):
@@ -121,7 +124,7 @@ def test_a_label_out_of_range_is_caught(name):
         compiled(LOSSES[name], chunk_loss=True)(x, w, labels)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.core] * (x == "plain")) for x in LOSSES])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=MARKS.get(x, ())) for x in LOSSES])
 def test_training_in_pieces(name):
     trains_head = name != "unreduced, from shifted states"
     seen = assert_trains(LOSSES[name], compiled(LOSSES[name], chunk_loss=True), inputs(), trains_head)
@@ -213,3 +216,40 @@ def test_the_stand_ins_allocations_agree(options, most):
     peak_bytes = stand_in.call(peak_on_the_stand_in, options)
     assert peak_bytes <= most * 2 * 2048 * 4096
     assert explain(small_step(), (), options=options).totals.peak_bytes == pytest.approx(peak_bytes, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("chunk_loss", "most"), [(False, 1.1), pytest.param(True, 0.2, marks=pytest.mark.slow)]
+)
+def test_the_peak_with_shifted_logits_and_every_size_dynamic(chunk_loss, most):
+    _, args = large_step("plain", "trains")
+
+    def step(x, w, labels):
+        flat_loss(F.linear(x, w)[:, :-1], labels[:, 1:]).backward()
+
+    report = explain(step, args, options={"chunk_loss": chunk_loss}, dynamic=True)
+    assert report.totals.peak_bytes <= most * LOGITS_BYTES
+
+
+def test_the_report_says_when_the_loss_is_out_of_sight():
+    args = meta(256, 64).requires_grad_(), meta(1024, 64)
+    assert "no graph break" in " ".join(str(explain(F.linear, args, options={"chunk_loss": True})).split())
+
+
+def test_a_saved_statistic_agrees_with_the_saved_product():
+    def loss(x, w, labels):
+        z = F.linear(x, w) + x[..., :1]
+        return (z.softmax(-1) * z).sum()
+
+    x, w, labels = inputs(vocabulary=32)
+    assert assert_trains(loss, compiled(loss), (x, w * 8, labels))
+
+
+def test_the_peak_with_an_odd_vocabulary():
+    args = (
+        meta(8192, 768, dtype=BF16).requires_grad_(),
+        meta(50257, 768, dtype=BF16),
+        meta(8192, dtype=torch.int64),
+    )
+    report = explain(lambda *args: LOSSES["plain"](*args).backward(), args)
+    assert report.totals.peak_bytes <= 1.1 * 2 * 8192 * 50257

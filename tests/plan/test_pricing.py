@@ -29,7 +29,11 @@ def test_two_tables_from_one_launch_do_not_outweigh_a_rotation():
 
 @pytest.mark.parametrize("claim", ["faster", "all"])
 def test_no_kernel_reads_a_wide_copy_that_inductor_would_not_have_made(claim):
-    args = meta(16, 4096, dtype=BF16), meta(14336, 4096, dtype=torch.float8_e4m3fn), meta(14336, 1, dtype=F32)
+    args = (
+        meta(16, 4096, dtype=BF16),
+        meta(14336, 4096, dtype=torch.float8_e4m3fnuz),
+        meta(14336, 1, dtype=F32),
+    )
     report = explain(lambda x, w, s: F.linear(x, (w.float() * s).bfloat16()), args, options={"claim": claim})
     [decided] = report.kernels if claim == "all" else report.declined
     assert decided.inductors_us < 50  # The product alone: both sides read the same bfloat16 copy.

@@ -202,7 +202,7 @@ def test_a_target_out_of_range_is_an_error():
     [
         (lambda x: x.sum(-1), 4, "unrolls a reduction of 4"),
         (lambda x: F.dropout(x.softmax(-1)), 512, "inductor_random"),
-        (lambda x: x.softmax(-1).to(torch.float8_e4m3fn), 512, "convert_element_type"),
+        (lambda x: x.softmax(-1).to(torch.float8_e4m3fnuz), 512, "convert_element_type"),
         (lambda x: x.copy_(x.softmax(-1)), 512, "copy_"),
         (lambda x: torch.cat([x.softmax(-1), x]), 512, "cat"),
         (lambda x: x.repeat(1, 2).sum(-1), 512, "repeat"),

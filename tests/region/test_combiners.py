@@ -64,9 +64,9 @@ def run(fn, x):
 
 
 def case(dtype, length):
-    """The longest rows of 64 bits take most of a minute each."""
+    """The longest rows take up to a minute each, so CI runs them for one dtype."""
     return pytest.param(
-        dtype, length, marks=[pytest.mark.slow] * (dtype.itemsize == 8 and length == max(LENGTHS))
+        dtype, length, marks=[pytest.mark.slow] * (dtype != torch.bfloat16 and length == max(LENGTHS))
     )
 
 

@@ -34,7 +34,7 @@ def recorded_on_the_stand_in(architecture, trains, backend):
     ("architecture", "trains"),
     [
         ("LLaMA", False),
-        ("GPT-2", False),
+        pytest.param("GPT-2", False, marks=pytest.mark.slow),
         pytest.param("BERT", False, marks=pytest.mark.slow),
         ("LLaMA", True),
     ],

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext import kernel
 from inductor_ext.kernel import Kernel
+from inductor_ext.measure.accuracy import Float64Products
 from inductor_ext.strategies import POINTERS, STRATEGIES, TMA
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -68,7 +69,8 @@ def languages():
 
 
 def in_float64(fn, args):
-    return fn(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, args))
+    with Float64Products():
+        return fn(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, args))
 
 
 def assert_accurate(got, eager, exact):

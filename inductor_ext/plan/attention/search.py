@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.attention import FUSED_OPS, Attention
-from inductor_ext.fx.matmuls import MATMUL_OPS, operands_of
+from inductor_ext.fx.matmuls import is_plain_product, operands_of
 from inductor_ext.fx.nodes import arguments, element_count, op_name, tensor_inputs
 from inductor_ext.fx.reductions import is_reduction, operand_of
 from inductor_ext.plan.fusion import MOST_NODES, Fusion
@@ -38,7 +38,8 @@ def written_attentions(maximum: Node, fusion: Fusion) -> list[Attention]:
         return []
     firsts = list(_products_behind(operand_of(maximum), fusion))
     reached = list(_downstream(maximum, fusion, ())) if firsts else []
-    for second in (node for node in reached if op_name(node) in MATMUL_OPS):
+    is_a_softmax = any(op_name(node) in ("exp", "exp2") for node in reached)
+    for second in (node for node in reached if is_a_softmax and is_plain_product(node)):
         sides = [side for side, operand in enumerate(operands_of(second)) if operand not in reached]
         if len(sides) == 1:
             return [Attention(first, second, *sides) for first in firsts]
@@ -74,7 +75,7 @@ def _products_behind(scores: Node, fusion: Fusion) -> Iterator[Node]:
     """Through pointwise ops and views of the scores' own size."""
     pending, seen = [scores], {scores}
     while pending and len(seen) < MOST_NODES:
-        if op_name(node := pending.pop()) in MATMUL_OPS:
+        if is_plain_product(node := pending.pop()):
             yield node
         elif fusion.computable(node):
             large = [x for x in tensor_inputs(node) if element_count(x) == element_count(scores)]

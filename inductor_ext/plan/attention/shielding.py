@@ -52,7 +52,7 @@ def shield(graph: Graph, target_of: TargetOf, options: Options) -> None:
 
 def _is_wanted(attention: Attention, fusion: Fusion, target_of: TargetOf, options: Options) -> bool:
     with contextlib.suppress(Unsupported, NothingFits):
-        pricing = Pricing(target_of(fake(attention.result).device), options.gluon, {})
+        pricing = Pricing(target_of(fake(attention.result).device), options, {})
         site = AttentionSite(attention, fusion)
         if options.claims_all or not all(map(_is_plain, site.between)):
             return True

@@ -4,15 +4,23 @@ from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import is_matmul
-from inductor_ext.fx.nodes import element_count, op_name, tensor_inputs
+from inductor_ext.fx.nodes import (
+    element_count,
+    fake,
+    is_of_the_backward_pass,
+    op_name,
+    size_bytes,
+    tensor_inputs,
+)
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.plan.heads.flat import Flat
 from inductor_ext.plan.heads.frames import COLUMN_WRITES, SLICE_WRITES
-from inductor_ext.plan.heads.head import Head, is_of_the_backward_pass
+from inductor_ext.plan.heads.head import Head
 from inductor_ext.plan.heads.pieces import in_pieces
 from inductor_ext.plan.heads.saving import IS_HEAD, KEPT, may_be_a_head
 from inductor_ext.plan.heads.scoring import score
 from inductor_ext.plan.workspace import Workspace
+from schedules.units import VECTOR_BYTES, round_up
 
 
 def take_heads(workspace: Workspace) -> None:
@@ -26,9 +34,13 @@ def take_heads(workspace: Workspace) -> None:
         with workspace.attempt():
             try:
                 if head.readers and not head.obstacles:
+                    for query in head.size_queries:
+                        workspace.surgeon.ask_earlier(query, node)
                     (_without_scatters if is_saved_head else _spare)(head, workspace)
             except Unsupported as reason:
                 workspace.missed[node] = "reduction", str(reason)
+            if IS_HEAD in node.meta and not (is_saved_head or node._erased):
+                _align_rows(node, workspace)
 
 
 def _spare(head: Head, workspace: Workspace) -> None:
@@ -45,6 +57,16 @@ def _spare(head: Head, workspace: Workspace) -> None:
             workspace.surgeon.erase_unused(flat.nodes)
     if is_wanted:
         in_pieces(head, workspace)
+
+
+def _align_rows(head: Node, workspace: Workspace) -> None:
+    """Give large saved logits the strides that their gradient will have, so that it can overwrite them."""
+    logits, vector = fake(head), VECTOR_BYTES // fake(head).element_size()
+    width, is_large = logits.shape[-1], size_bytes(head) > workspace.pricing(head).target.chip.l2_bytes
+    if is_large and logits.ndim == 2 and isinstance(width, int) and width % vector:
+        with logits.fake_mode:
+            head.meta["val"] = logits.new_empty_strided(logits.shape, (round_up(width, vector), 1))
+        workspace.wanted.add(head)  # The library's padded product would have to be copied.
 
 
 def _without_scatters(head: Head, workspace: Workspace) -> None:

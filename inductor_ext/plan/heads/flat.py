@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.matmuls import MATMUL_OPS
+from inductor_ext.fx.matmuls import MATMUL_OPS, is_plain_product
 from inductor_ext.fx.nodes import arguments, fake, is_tensor, op_name
 from inductor_ext.fx.pointwise import FILLS
 from inductor_ext.fx.reductions import operand_of
@@ -147,7 +147,7 @@ class Flat:
     def _compute(self, node: Node, frame: Frame, columns: Columns) -> Node:
         head, name, fusion = self._head, op_name(node), self._workspace.fusion
         if (
-            name in MATMUL_OPS
+            is_plain_product(node)
             and frame == head.members[head.root]
             and same(fake(node).shape, fake(head.root).shape)
         ):

@@ -1,14 +1,14 @@
-"""On the joint graph: find the heads, and under `chunk_loss` keep them from being saved."""
+"""On the joint graph: find the heads, and save only their products, or under `chunk_loss` not even those."""
 
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from inductor_ext.fx.matmuls import MATMUL_OPS
-from inductor_ext.fx.nodes import fake, op_name
+from inductor_ext.fx.matmuls import is_plain_product
+from inductor_ext.fx.nodes import fake, is_of_the_backward_pass
 from inductor_ext.fx.placement import WIDEST_GROUP
 from inductor_ext.options import Options
 from inductor_ext.plan.fusion import Fusion
-from inductor_ext.plan.heads.head import Head, is_of_the_backward_pass
+from inductor_ext.plan.heads.head import Head
 from inductor_ext.plan.heads.pieces import unmergeable
 from inductor_ext.region.candidate import hint
 
@@ -22,17 +22,18 @@ KEPT = "inductor_ext_kept"
 
 def may_be_a_head(node: Node) -> bool:
     """A narrower product's rows fit in one tile, where an ordinary epilogue reduces them."""
-    is_product = op_name(node) in MATMUL_OPS and fake(node).is_floating_point()
+    is_product = is_plain_product(node) and fake(node).is_floating_point()
     return is_product and hint(fake(node).shape[-1]) > WIDEST_GROUP
 
 
 def mark_heads(graph: Graph, options: Options) -> None:
     fusion = Fusion(graph, False, (), False)
-    for node in graph.nodes:
-        if may_be_a_head(node) and not is_of_the_backward_pass(node):
-            head = Head(node, fusion)
-            if head.statistics and not head.feeds_a_layer:
-                _mark(head, options)
+    products = [node for node in graph.nodes if may_be_a_head(node) and not is_of_the_backward_pass(node)]
+    widest = max(reversed(products), key=lambda node: hint(fake(node).shape[-1]), default=None)
+    for head in (Head(node, fusion) for node in products):
+        # The widest may be a head whose loss is out of sight, as beyond a graph break.
+        if not head.feeds_a_layer and (head.statistics or (head.obstacles and head.root is widest)):
+            _mark(head, options)
 
 
 def _mark(head: Head, options: Options) -> None:
@@ -41,6 +42,10 @@ def _mark(head: Head, options: Options) -> None:
         meta[KEPT] = _why_kept(head.obstacles[0])
         return
     meta[IS_HEAD] = True
+    # With dynamic sizes, the partitioner may otherwise save a float32 copy in the product's place.
+    for member in head.members:
+        if member is not head.root and not is_of_the_backward_pass(member):
+            member.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
     if not options.chunk_loss:
         return
     int(head.width)  # The pieces are cut at fixed columns, so this guards on their number.
@@ -48,12 +53,11 @@ def _mark(head: Head, options: Options) -> None:
         meta[KEPT] = _why_kept(reader)
         return
     meta[RECOMPUTED] = "recompute" not in meta
-    for member in head.members:
-        if not is_of_the_backward_pass(member):
-            member.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def _why_kept(reader: Node) -> str:
     if reader.op == "output":
-        return "the logits leave the compiled function, so chunk_loss cannot spare them; return only the loss"
+        advice = "return only the loss, with no graph break before it"
+        return "the logits leave the compiled function, so chunk_loss cannot spare them; " + advice
     return f"{reader.target} needs all the logits at once, so chunk_loss cannot spare them"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
+from inductor_ext.fx.matmuls import is_plain_product
 from inductor_ext.plan.baseline import inductors_us, library_problem
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.matmuls.operands import partners_of
@@ -18,6 +19,7 @@ from inductor_ext.region.values import Load
 from inductor_ext.transforms.compose import side_by_side
 from schedules.matmul import Matmul, NothingFits
 from schedules.planning import Plan, Unfused, plan_ours, worth_taking
+from schedules.units import ITEM_BYTES
 
 NOISE_SHARE = 0.05
 """Between two plans of ours whose predictions are this close, the one with fewer launches is taken."""
@@ -77,8 +79,9 @@ class Chooser:
         return max(choices, key=lambda choice: choice.saved_us + self._partners_worth_us(choice))
 
     def _partners_worth_us(self, choice: Choice) -> float:
-        """If every product has to be ours, a partner is spared a launch of its own, which may be a loss."""
-        if not self._takes_all or not (partners := [x for x in choice.anchors if x is not choice.anchor]):
+        """Where a partner would be ours anyway, it is spared a launch of its own, which may be a loss."""
+        must_be_ours = self._takes_all or bool(choice.candidate.region.groups)
+        if not must_be_ours or not (partners := [x for x in choice.anchors if x is not choice.anchor]):
             return 0
         return sum(map(self._loss_alone_us, partners)) + NOISE_SHARE * choice.plan.predicted_us
 
@@ -88,7 +91,10 @@ class Chooser:
 
     def plainest(self, anchor: Node) -> Choice:
         """One launch with an elementwise epilogue: a choice that does not depend on the number of rows."""
-        return self._priced(MatmulSite([anchor], self._fusion, plain=True), (), alone=True)
+        site = MatmulSite([anchor], self._fusion, plain=True)
+        with contextlib.suppress(Unsupported, NothingFits):
+            return self._priced(site, site.weights_unpacking(), alone=True)
+        return self._priced(site, (), alone=True)
 
     def _sites(self, anchor: Node) -> Iterator[MatmulSite]:
         """From the least ambitious to the most."""
@@ -110,7 +116,9 @@ class Chooser:
         loads = all(
             isinstance(region.values[x], Load) for dot in region.dots.values() for x in (dot.left, dot.right)
         )
-        may_copy = loads and len(site.anchors) == 1 and not alone
+        may_copy = (
+            loads and len(site.anchors) == 1 and is_plain_product(site.anchor) and not (alone or prologue)
+        )
         plan = self._pricing.plan(candidate, may_copy, may_split=not alone)
         unfused = site.unfused(problem, candidate.inputs, prologue)
         return Choice(
@@ -136,15 +144,29 @@ class Chooser:
         )
 
     def wins(self, choice: Choice) -> bool:
-        """With a dynamic number of rows, it must also not lose much when there are many."""
-        fuses = choice.unfused != Unfused() or len(choice.anchors) > 1
-        if not worth_taking(choice.plan, choice.inductors_us, fuses, self._target):
+        """With a dynamic number of rows, it must also not lose much when there are many.
+
+        A narrow weight may lose as much there as it gains at the traced rows.
+        """
+        if not self.wins_as_traced(choice):
             return False
         if has_static_rows(choice.candidate) or choice.problem.m >= MANY_ROWS:
             return True
-        unfused = replace(
-            choice.unfused, moved_bytes=choice.unfused.moved_bytes * MANY_ROWS / choice.problem.m
-        )
+        # Inductor unpacks a weight once, whatever the rows.
+        is_unpacked = choice.problem.item_bytes[1] < ITEM_BYTES[choice.problem.dtype]
+        growth = 1 if is_unpacked else MANY_ROWS / choice.problem.m
+        unfused = replace(choice.unfused, moved_bytes=choice.unfused.moved_bytes * growth)
+        gain = choice.inductors_us / choice.plan.predicted_us
         ours = self._pricing.plan(choice.candidate, any(choice.plan.copies), rows=MANY_ROWS)
         theirs_us = inductors_us(choice.anchors, unfused, self._target, MANY_ROWS)
-        return ours.predicted_us <= MOST_LOSS_AT_MANY_ROWS * theirs_us
+        return ours.predicted_us <= max(MOST_LOSS_AT_MANY_ROWS, gain * is_unpacked) * theirs_us
+
+    def wins_as_traced(self, choice: Choice) -> bool:
+        """The margins come from cuBLAS's recordings. For 8-bit products and groups, torch has other kernels.
+
+        Where memory is the bound, Triton kernels for groups are recorded at the library's price.
+        """
+        fuses, groups = choice.unfused != Unfused() or len(choice.anchors) > 1, choice.candidate.region.groups
+        if choice.plan.bound == "compute" or not (groups or ITEM_BYTES[choice.problem.dtype] == 1):
+            return worth_taking(choice.plan, choice.inductors_us, fuses, self._target)
+        return choice.plan.predicted_us <= (1 + NOISE_SHARE * bool(groups)) * choice.inductors_us

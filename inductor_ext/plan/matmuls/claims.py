@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.matmuls import MATMUL_OPS, is_matmul, operands_of
+from inductor_ext.fx.matmuls import MATMUL_OPS, is_matmul, is_plain_product, operands_of
 from inductor_ext.fx.nodes import op_name
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.plan.baseline import library_problem
@@ -15,6 +15,7 @@ from inductor_ext.plan.matmuls.choices import NOISE_SHARE, Choice, Chooser
 from inductor_ext.plan.matmuls.library import can_pad, use_padded_operands
 from inductor_ext.plan.matmuls.operands import siblings_of, thin_among
 from inductor_ext.plan.matmuls.padding import padded_copy
+from inductor_ext.plan.pricing import MANY_ROWS
 from inductor_ext.plan.workspace import Decision, Leave, Workspace
 from schedules.matmul import Matmul, NothingFits
 from schedules.planning import Plan, plan_library
@@ -81,18 +82,23 @@ def _together(first: Choice, siblings: list[Node], chooser: Chooser, careful: bo
 def _against_the_library(workspace: Workspace, choice: Choice, chooser: Chooser) -> Decision:
     referee, anchor = workspace.referee, choice.anchor
     library = plan_library(library_problem(anchor), choice.unfused, workspace.pricing(anchor).target)
-    if referee and not any(choice.plan.copies + library.copies) and choice.plan.splits == 1:
+    is_one_launch = not any(choice.plan.copies + library.copies) and choice.plan.splits == 1
+    if referee and is_one_launch and all(map(is_plain_product, choice.anchors)):
         ours_us = referee.ours_us(workspace.spec(anchor, choice.candidate, choice.plan.main_loop))
         inductors_us = referee.inductors_us(choice.anchors, choice.unfused)
         how, wins = "measured", ours_us <= inductors_us
     else:
         ours_us, inductors_us = choice.plan.predicted_us, choice.inductors_us
         how, wins = "predicted", chooser.wins(choice)
-    if wins:
+    if wins or (anchor in workspace.wanted and ours_us <= inductors_us):
         return Take(choice)
     pads = any(library.copies) and can_pad(anchor)
     reason = f"{how} {ours_us:.1f} us, against {inductors_us:.1f} us with the library"
-    reason += " on padded operands" * pads + ", which is too close" * (ours_us < inductors_us)
+    reason += " on padded operands" * pads
+    if how == "predicted" and chooser.wins_as_traced(choice):
+        reason += f", but the rows are dynamic, and it would lose too much at {MANY_ROWS:,}"
+    elif ours_us < inductors_us:
+        reason += ", which is too close"
     leave = Leave([anchor], reason, (ours_us, inductors_us))
     return PadAndLeave(leave, library) if pads else leave
 

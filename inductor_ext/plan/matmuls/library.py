@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Node
 
-from inductor_ext.fx.matmuls import matmul_op
+from inductor_ext.fx.matmuls import is_plain_product, matmul_op
 from inductor_ext.fx.nodes import arguments, fake, op_name
 from inductor_ext.plan.surgery import Surgeon
 
@@ -13,7 +13,8 @@ aten = torch.ops.aten
 def can_pad(anchor: Node) -> bool:
     """A factor of zero drops its term's NaNs, which a multiplication after the product would not."""
     named = arguments(anchor)
-    return named.get("alpha") != 0 and not any(isinstance(named.get(x), Node) for x in ("alpha", "beta"))
+    may_be_zero = named.get("alpha") == 0 or any(isinstance(named.get(x), Node) for x in ("alpha", "beta"))
+    return is_plain_product(anchor) and not may_be_zero
 
 
 def use_padded_operands(

@@ -2,24 +2,27 @@
 
 from collections.abc import Collection, Sequence
 
-from sympy import Expr, Symbol
+from sympy import Expr, Integer, Symbol
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.matmuls import operand_dtype, operands_of
+from inductor_ext.fx.matmuls import is_plain_product, offsets_of, operand_dtype, operands_of
 from inductor_ext.fx.nodes import fake, op_name
-from inductor_ext.fx.placement import BATCH, K, M, N
+from inductor_ext.fx.placement import BATCH, GROUP, K, M, N
 from inductor_ext.fx.pointwise import is_pointwise
 from inductor_ext.fx.products import Operand, Product, ProductTranslator
+from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.translator import Translator
 from inductor_ext.fx.views import final_readers
-from inductor_ext.plan.baseline import Boundary, inductor_would_inline, stored_for_others
+from inductor_ext.plan.baseline import Boundary, inductor_would_inline, operand_copy, stored_for_others
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.matmuls.epilogue import Epilogue
 from inductor_ext.plan.matmuls.operands import prologue_of, thin_among
+from inductor_ext.plan.matmuls.weights import unpacking_of
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.index import ONE, Index, Space, ceiling, contiguous_strides, known_divisor, symbol
+from inductor_ext.transforms.narrow import with_cheaper_operands
 from inductor_ext.transforms.rewrites import canonical
 from schedules.matmul import Matmul
 from schedules.planning import Unfused
@@ -45,7 +48,12 @@ class MatmulSite:
         for a in self.operands[::2]:
             self._depths.setdefault(self._sizes.shape(a)[-1], symbol(f"k{len(self._depths) or ''}"))
         depths = {axis: extent for extent, axis in self._depths.items()}
-        self._space = Space({BATCH: batch[0] if batch else ONE, M: m, N: n} | depths)
+        offsets = set(filter(None, map(offsets_of, anchors)))
+        if len(offsets) > 1:
+            raise Unsupported("the products group their rows differently")
+        # A block holds the bounds of all the groups, so this guards on their number.
+        groups = {GROUP: Integer(int(fake(offsets.pop()).shape[0]))} if offsets else {}
+        self._space = Space({BATCH: batch[0] if batch else ONE, M: m, N: n} | depths | groups)
         if 0 in self._space.extents.values():
             raise Unsupported("the product is empty, or has nothing to sum")
         self.epilogue = Epilogue(anchors, self._index(M, N), self._space, self._sizes, fusion, plain)
@@ -67,7 +75,9 @@ class MatmulSite:
         """Aligned strides for operands that are computed only for this matmul, which saves their copy."""
         strides: dict[Node, Index] = {}
         a, b, *others = map(self._operand, self.operands)
-        for operand, axes in ((a, (M, K)), (b, (K, N))) if not others else ():
+        for operand, axes in (
+            ((a, (M, K)), (b, (K, N))) if is_plain_product(self.anchor) and not others else ()
+        ):
             base = operand.base
             if not is_pointwise(base) or any(len(node.users) > 1 for node in (base, *operand.views)):
                 continue
@@ -91,10 +101,17 @@ class MatmulSite:
         found: list[set[Node]] = [set(), set()]
         for position, operand in enumerate(map(self._operand, self.operands)):
             readers = {*self.anchors, *beside, *operand.views}
-            if all(readers.issuperset(view.users) for view in operand.views):
+            nodes = unpacking_of(self.anchor, operand.base, self._fusion)
+            if not nodes and all(readers.issuperset(view.users) for view in operand.views):
                 nodes = prologue_of(self.anchor, operand.base, readers, self._fusion)
-                found[position % 2].update(nodes, operand.views if nodes else ())
+            found[position % 2].update(nodes, operand.views if nodes else ())
         return found
+
+    def weights_unpacking(self) -> set[Node]:
+        """The prologue that reads B where it lies, which does not depend on the number of rows."""
+        b = self._operand(operands_of(self.anchor)[1])
+        nodes = unpacking_of(self.anchor, b.base, self._fusion)
+        return {*nodes, *b.views} if nodes else nodes
 
     def candidate(
         self, operands: list[Node], strides: dict[Node, Index], prologue: Collection[Node]
@@ -116,10 +133,14 @@ class MatmulSite:
             self._fusion.rounds_every_op,
             strides,
         )
+        if any(map(is_reduction, self.members)):
+            # A backward pass combines a saved statistic with a saved tensor, so the two have to agree.
+            translator.stored = [*translator.stored, *self.outputs]
         for node in self.outputs:
             translator.output(node)
         candidate = translator.candidate("matmul")
-        candidate = candidate.with_region(canonical(candidate.region))
+        region = with_cheaper_operands(candidate.region) if prologue else candidate.region
+        candidate = candidate.with_region(canonical(region))
         if not 0 < len(candidate.region.dots) <= _MOST_ACCUMULATORS:
             raise Unsupported(f"it needs {len(candidate.region.dots)} accumulators")
         if len({candidate.region.values[dot.left].dtype for dot in candidate.region.dots.values()}) > 1:
@@ -144,8 +165,9 @@ class MatmulSite:
     def unfused(self, problem: Matmul, inputs: Collection[Node], prologue: Collection[Node]) -> Unfused:
         """What the work around the products would cost in Inductor's hands, less what we add to its work."""
         boundary = Boundary(self.members, inputs, self.outputs, self._fusion.computable)
-        computed = {self._operand(operand).base for operand in self.operands}.intersection(prologue)
-        return boundary.saved(self.anchors, computed, problem) - boundary.added()
+        sides = {self._operand(operand).base: position % 2 for position, operand in enumerate(self.operands)}
+        copies = (operand_copy(x, side, self.anchors, prologue) for x, side in sides.items() if x in prologue)
+        return sum(copies, boundary.saved(self.anchors, problem)) - boundary.added()
 
 
 def _ends_a_write(node: Node) -> bool:

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from sympy import Expr, Symbol
 
-from inductor_ext.ir import explicit, partials
+from inductor_ext.ir import partials
+from inductor_ext.ir.gluon import explicit
 from inductor_ext.ir.partials import Partial
 from inductor_ext.ir.program import Program, RowLayout, Shape, Type
 from inductor_ext.ir.statistics import Statistics

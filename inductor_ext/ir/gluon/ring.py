@@ -15,8 +15,9 @@ from dataclasses import dataclass, replace
 
 from sympy import Expr, Symbol
 
-from inductor_ext.ir import explicit, walker
-from inductor_ext.ir.explicit import SLOT, Partition, Ring
+from inductor_ext.ir import walker
+from inductor_ext.ir.gluon import explicit
+from inductor_ext.ir.gluon.explicit import SLOT, Partition, Ring
 from inductor_ext.ir.partials import Partial
 from inductor_ext.ir.program import Barrier, Bound, MmaLayout, Program, Type, Value
 from inductor_ext.ir.tiles import Frame, Point, Tiles
