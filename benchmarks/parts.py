@@ -111,7 +111,9 @@ PARTS = {
     "narrow": Part(
         serving.NARROW,
         (
-            serving.case(served.four_bit_weights, served.four_bit_inputs, (2, 16, 128), "four-bit"),
+            serving.case(
+                served.four_bit_weights, served.four_bit_inputs, (2, 16, 128), "four-bit", "memory-bound"
+            ),
             serving.case(served.fp8_product, served.fp8_product_inputs, (16, 16, 32), "fp8-product"),
             programs.split_float32(16, 16, 32),
         ),
