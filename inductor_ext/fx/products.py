@@ -133,8 +133,8 @@ class ProductTranslator(Translator):
         a, b, depth = vars(self._products[anchor]).values()
         k = ZERO if self.space.extents[depth] == 1 else depth
         edge = column if column.has(N) or self.space.extents[N] != 1 else N
-        left = self._operand(a, (*rows, k), (M, depth))
-        right = self._operand(b, (*(self._group(anchor) or rows[:-1]), k, column), (depth, edge))
+        left = self._operand(a, (*rows, k), (M, depth), depth)
+        right = self._operand(b, (*(self._group(anchor) or rows[:-1]), k, column), (depth, edge), depth)
         dtype, tf32 = matmul_op(anchor).accumulator, uses_tf32(self.scalars.dtype(left))
         dot = Dot(dtype, left, right, self.space.edges([depth]), M, depth, N, tf32)
         if not matmul_op(anchor).is_scaled:
@@ -170,16 +170,13 @@ class ProductTranslator(Translator):
         bounds = tuple(self.load(offsets, (g,), (Within(g, count),)) for g in (GROUP - 1, GROUP))
         return (self.named(offsets, lambda name: Group(name, count, (), bounds, axis=GROUP)),)
 
-    def _operand(self, operand: Operand, index: Index, edges: tuple[Expr, Expr]) -> int:
+    def _operand(self, operand: Operand, index: Index, edges: tuple[Expr, Expr], depth: Symbol) -> int:
         mask = tuple(map(Within, edges, self.sizes.shape(operand.node)[-2:]))
         if operand.base not in self._inside:
             return self.load(operand.node, index, mask, operand.views)
         dtype = dtype_of(fake(operand.node).dtype)
         element = self.scalars.cast(self.value(operand.node, index, self.space.unproved(mask)), dtype)
-        loaded, [depth] = (
-            self.scalars.values[element],
-            set(edges) & {each.depth for each in self._products.values()},
-        )
+        loaded = self.scalars.values[element]
         if isinstance(loaded, Load) and Within(depth, self.space.extents[depth]) not in loaded.mask:
             raise Unsupported("an operand does not stop at the end of the sum")
         return element

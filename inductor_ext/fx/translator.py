@@ -135,8 +135,8 @@ class Translator:
     def named(self, key: object, subscript: Callable[[Symbol], Subscript]) -> Symbol:
         """The name of a subscript, which expressions may now use. Equal keys share one."""
         name = self._subscript_names.setdefault(key, symbol(f"i{len(self._subscripts)}"))
-        self._subscripts[name] = self.add(subscript(name))
-        self.space.extents[name] = subscript(name).extent
+        value = subscript(name)
+        self._subscripts[name], self.space.extents[name] = self.add(value), value.extent
         return name
 
     def _looked_up(self, node: Node, index: Index, mask: Mask) -> int:

@@ -6,6 +6,7 @@ Such a load is made once for each run, which makes it contiguous, and is then sp
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from inductor_ext.region.index import Quotient, Space, Within, ceiling, expand, 
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Load
 
-LONGEST_RUN = 256
+_LONGEST_RUN = 256
 """No tile has a longer side."""
 Runs = tuple[tuple[Symbol, int], ...]
 
@@ -41,8 +42,8 @@ def coarsened(region: Region, load: Load, widths: Runs) -> tuple[Load, Runs]:
 
 def elements_served(region: Region, load: Load, axes: Sequence[Symbol]) -> tuple[Load, int]:
     """The coarsest form of a load, and how many points of these axes one of its elements serves."""
-    coarse, runs = coarsened(region, load, tuple((axis, LONGEST_RUN) for axis in axes))
-    return coarse, functools.reduce(lambda count, each: count * each[1], runs, 1)
+    coarse, runs = coarsened(region, load, tuple((axis, _LONGEST_RUN) for axis in axes))
+    return coarse, math.prod(run for _, run in runs)
 
 
 def _for_runs(space: Space, load: Load, axis: Symbol, run: int) -> Load | None:
