@@ -34,6 +34,15 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
+class Pairs:
+    """How B's codes are unpacked two at a time, where a step is taken in planes."""
+
+    planes: int
+    instructions: int
+    """For each pair."""
+
+
+@dataclass(frozen=True)
 class Prologue:
     """The work on the operands before they are multiplied."""
 
@@ -45,6 +54,7 @@ class Prologue:
     """Each loop that only computes statistics, as the bytes that it reads for a row."""
     inner_k: int = 0
     """A is computed from another product, of this depth, whose right operand each step loads instead."""
+    pairs: Pairs | None = None
 
 
 @dataclass(frozen=True)
@@ -255,6 +265,14 @@ def instruction_for(problem: Matmul, tile: Tile, target: Target) -> Instruction:
         if tile.block_m % m == 0 and tile.block_n % n == 0 and tile.warps % instruction.warps == 0:
             return instruction
     raise NothingFits(f"no matrix instruction of {target.chip.name} divides a tile of {tile}")
+
+
+def takes_planes(planes: int, depth: int, instruction: str) -> bool:
+    """Whether a step of packed weights is one product for each code of an item.
+
+    Only mma.sync takes both operands from registers, where A's columns can be dealt out.
+    """
+    return instruction == "mma.sync" and 1 < planes <= depth // SMALLEST_SIDE
 
 
 def awaits_steps(problem: Matmul, instruction: Instruction) -> bool:

@@ -8,7 +8,15 @@ import math
 from typing import NamedTuple
 
 from schedules import footprint
-from schedules.matmul import SPLIT_PRODUCTS, Matmul, NothingFits, Tile, awaits_steps, instruction_for
+from schedules.matmul import (
+    SPLIT_PRODUCTS,
+    Matmul,
+    NothingFits,
+    Tile,
+    awaits_steps,
+    instruction_for,
+    takes_planes,
+)
 from schedules.speed_limit import MainLoop
 from schedules.target import Instruction, Target
 from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, VECTOR_BYTES, ceil_div
@@ -212,6 +220,10 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
     serial = tile.stages == 1 or min(problem.load_bytes) < ASYNC_COPY_BYTES or restaged > 0
     # A 16-bit element is unpacked before its first operation, and packed again after its last.
     a_operations, b_operations = (count and count + 2 for count in problem.prologue.operations)
+    a_converted, b_converted = problem.a_dtype != dtype, problem.b_dtype != dtype
+    if (pairs := problem.prologue.pairs) and takes_planes(pairs.planes, block_k, instruction.name):
+        # Each instruction serves two elements, and is taken to run at half the rate. One deals out A's.
+        a_operations, b_operations, b_converted = a_operations + 1, pairs.instructions, False
     operations = a_elements * a_reads * a_operations + b_elements * b_reads * b_operations
     # A promoted product is added to the total. A split one has two halves, and one is cleared of NaN.
     operations += (problem.promoted + 3 * problem.split) * block_m * block_n
@@ -225,7 +237,7 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
         shared_bytes,
         2 * fma_operands,
         fma_operands * b_along_k,
-        a_elements * a_reads * (problem.a_dtype != dtype) + b_elements * b_reads * (problem.b_dtype != dtype),
+        a_elements * a_reads * a_converted + b_elements * b_reads * b_converted,
         restaged,
         a_elements * (a_restaged and not a_along_k) + b_elements * (b_restaged and not b_along_k),
         spilled * warps,

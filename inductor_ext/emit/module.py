@@ -6,7 +6,7 @@ from inductor_ext.emit.writer import Writer, indented
 from inductor_ext.ir.program import Program, Type
 from inductor_ext.region.printer import print_space, print_tensors
 from inductor_ext.region.region import Region
-from inductor_ext.transforms.rewrites import may_approximate
+from inductor_ext.transforms.rewrites import may_approximate, may_contract
 
 
 def emit(name: str, program: Program, region: Region, schedule: object, converts_float8: bool) -> Source:
@@ -35,7 +35,7 @@ def emit(name: str, program: Program, region: Region, schedule: object, converts
         program.grid,
         program.warps,
         program.stages,
-        not region.exact,
+        may_contract(region),
         program.most_programs,
         program.counts,
         program.descriptors,

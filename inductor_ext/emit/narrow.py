@@ -3,7 +3,9 @@
 A chip that cannot convert FP8 holds it as bytes. Either way e4m3 saturates, and e5m2 overflows to infinity.
 """
 
-from inductor_ext.region.dtypes import E4M3, E5M2, DType
+from inductor_ext.emit import assembly
+from inductor_ext.region.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, DType
+from inductor_ext.transforms.planes import Field
 
 FLOAT8_NAMES = {E4M3: ("float8e4nv", "fp8e4nv"), E5M2: ("float8e5", "fp8e5")}
 """Triton's, in a kernel and in its signature."""
@@ -41,6 +43,22 @@ def to_byte(dtype: DType) -> tuple[str, ...]:
 
 FROM_CODE = ("return (x.to({tl}.int32) + 0x4B400000).to({tl}.float32, bitcast=True) - 12582912.0",)
 """A short integer becomes the last places of 1.5 * 2^23. Its own conversion runs on a slow unit."""
+
+_UNIT_STEPS = {FLOAT16: (1024, 0x6400), BFLOAT16: (128, 0x4300)}
+"""The power of two from which a dtype's last place is 1, and its bits."""
+
+
+def from_field(field: Field, stored: DType, half: DType) -> tuple[str, ...]:
+    """Some bits of an integer become the last places of a power of two, which is then subtracted."""
+    (low, bits, signed), (power, its_bits) = field, _UNIT_STEPS[half]
+    sign_bit, first = signed << bits - 1, low - low % 16 if low % 16 + bits <= 16 else low
+    pick = assembly.pick(low - first, 2**bits - 1, its_bits | sign_bit, of_bytes=stored.bits == 8)
+    words = "x" if stored.bits == 8 else f"(x >> {first}).to(tl.int16)"
+    return (
+        f"raised = {pick.call('tl', words, f'tl.{half}')}",
+        f"return raised - tl.full([], {power + sign_bit}, tl.{half})",
+    )
+
 
 PARTS = (
     "high = (x.to({tl}.int32, bitcast=True) & -65536).to({tl}.float32, bitcast=True)",

@@ -189,6 +189,12 @@ class Writer:
     def from_code(self, op: Op) -> str:
         return f"{self._function('from_code', 'x', narrow.FROM_CODE)}({self.name(op.operands[0])})"
 
+    def field(self, op: Op) -> str:
+        [items], [result] = op.operands, op.results
+        lines = narrow.from_field(op.attribute, items.type.dtype, result.type.dtype)
+        low, bits, _ = op.attribute
+        return f"{self.helper(f'bits_{low}_to_{low + bits - 1}', 'x', lines)}({self.name(items)})"
+
     def running_sum(self, op: Op) -> str:
         return f"{self.tl}.cumsum({self.name(op.operands[0])}, 1)"
 
@@ -206,7 +212,7 @@ class Writer:
     def assertion(self, op: Op) -> str:
         holds, word = self.name(op.operands[0]), f"{self.tl}.int32"
         if self._traps:
-            return f"{self._inline(assembly.TRAP_IF_ZERO, f'{holds}.to({word})', word)}  # {op.attribute}"
+            return f"{assembly.TRAP_IF_ZERO.call(self.tl, f'{holds}.to({word})', word)}  # {op.attribute}"
         return f"{self.tl}.device_assert({holds}, {op.attribute!r})"
 
     def store(self, op: Op) -> str:
@@ -279,6 +285,10 @@ class Writer:
         rows, columns = op.results[0].type.shape
         return f"{self.name(op.operands[0])}.reshape({rows}, 2, {columns}).permute(0, 2, 1).split()"
 
+    def alternate(self, op: Op) -> str:
+        rows, columns = op.results[0].type.shape
+        return f"{self.name(op.operands[0])}.reshape({rows}, {columns}, 2).split()"
+
     def swap(self, op: Op) -> Iterator[str]:
         (rows, columns), name = op.results[0].type.shape, self.targets(op)
         pairs = f"{rows}, {columns // (2 * op.attribute)}, 2, {op.attribute}"
@@ -301,7 +311,7 @@ class Writer:
         return f"{self.tl}.dot({', '.join(self.names_of(op))}{options})"
 
     def finished(self, op: Op) -> str:
-        return self._inline(assembly.MOVE, self.name(op.operands[0]), self.dtype_of(op.results[0]))
+        return assembly.MOVE.call(self.tl, self.name(op.operands[0]), self.dtype_of(op.results[0]))
 
     def offset(self, op: Op) -> str:
         names = self.names_of(op)
@@ -329,12 +339,8 @@ class Writer:
 
     def prefetch(self, op: Op) -> str:
         (pointer, mask), word = self.names_of(op), f"{self.tl}.int32"
-        return self._inline(assembly.PREFETCH, f"{pointer}, {mask}.to({word})", word)
+        return assembly.PREFETCH.call(self.tl, f"{pointer}, {mask}.to({word})", word)
 
     def await_predecessor(self, op: Op) -> Iterator[str]:
         yield "tl.extra.cuda.gdc_wait()"
         yield "tl.extra.cuda.gdc_launch_dependents()"
-
-    def _inline(self, code: assembly.Assembly, operands: str, dtype: str) -> str:
-        arguments = f'"{code.text}", "{code.constraints}", [{operands}], {dtype}'
-        return f"{self.tl}.inline_asm_elementwise({arguments}, is_pure={code.is_pure}, pack=1)"

@@ -195,9 +195,15 @@ class Builder:
         return self.emit(tile.name, Type(tile.type.dtype, tile.type.shape[:-1]), "squeeze", tile)
 
     def halves(self, tile: Value) -> tuple[Value, ...]:
+        return self._in_two("halves", tile, ("left", "right"))
+
+    def alternate(self, tile: Value) -> tuple[Value, ...]:
+        return self._in_two("alternate", tile, ("even", "odd"))
+
+    def _in_two(self, opcode: str, tile: Value, names: tuple[str, str]) -> tuple[Value, ...]:
         rows, columns = tile.type.shape
         type = Type(tile.type.dtype, (rows, columns // 2))
-        return self.append(Op("halves", (tile,), (self.value("left", type), self.value("right", type))))
+        return self.append(Op(opcode, (tile,), tuple(self.value(name, type) for name in names)))
 
     # Memory
 

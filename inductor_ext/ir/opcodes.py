@@ -34,12 +34,14 @@ OPCODES: dict[str, Effects] = {
     "inside": PURE,  # (integers; bounds) -> whether all of them hold
     "offset": PURE,  # (pointer, integers; expression) -> the pointer moved by that many elements
     "cast": PURE,  # (value) -> it in the result's dtype
-    "from_code": PURE,  # (integers of up to 16 bits) -> them in float32, without a conversion instruction
+    "from_code": PURE,  # (integers that fit 16 bits) -> them in float32, without a conversion instruction
+    "field": PURE,  # (integers; Field) -> those bits of each as a number, in the result's 16-bit dtype
     "broadcast": PURE,  # (value, [a tile to lie like]) -> it in the result's shape
     "apply": PURE,  # (values; row of the op table) -> that op
     "reshape": PURE,  # (tile) -> the same elements in the result's shape
     "squeeze": PURE,  # (tile) -> it without its last dimension, which is of one element
     "halves": PURE,  # (tile) -> its left and its right columns
+    "alternate": PURE,  # (tile) -> its even and its odd columns
     "swap": PURE,  # (tile; distance) -> at each column, the element of `column ^ distance`
     "repeat": PURE,  # (tile; dimension) -> each element several times in a row along that, to fill the result
     "running_sum": ORDERED,  # (row) -> at each column, the sum up to and with it

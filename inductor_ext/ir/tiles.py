@@ -11,7 +11,7 @@ from sympy import Expr, Integer, Symbol
 from inductor_ext.ir import partials
 from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.program import Bound, Shape, Type, Value
-from inductor_ext.region.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from inductor_ext.region.dtypes import BOOL, FLOAT32, INT16, INT32, INT64
 from inductor_ext.region.index import (
     ONE,
     ZERO,
@@ -23,7 +23,7 @@ from inductor_ext.region.index import (
     known_divisor,
     symbol,
 )
-from inductor_ext.region.ranges import lies_within, range_of
+from inductor_ext.region.ranges import lies_within, range_of, whole_numbers_of
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import (
     Apply,
@@ -112,6 +112,8 @@ class Tiles:
     """Edges that come early in this block, as the end of a group of rows does."""
     aligned: tuple[Symbol | None, ...] = ()
     """In an operand's tile: each dimension's axis, if the tile starts at a multiple of its extent there."""
+    spacing: int = 1
+    """In one plane of a right operand: how far apart along K its rows lie."""
     _groups: dict[object, tuple[partials.Partial, Value]] = field(default_factory=dict, init=False)
 
     def within(self, axis: Symbol, start: Expr, index: Expr, reach: Expr, shape: Shape) -> "Tiles":
@@ -185,26 +187,38 @@ class Tiles:
         raise AssertionError(f"no loop has computed {value}")
 
     def _is_a_code(self, position: int) -> bool:
-        return self.frame.region.values[position].dtype in (UINT8, INT8, INT16)
+        values = self.frame.region.values
+        is_integer = not values[position].dtype.is_float and values[position].dtype != BOOL
+        return is_integer and lies_within(range_of(values, position), whole_numbers_of(INT16))
 
     def _runs_of(self, load: Load) -> tuple[Load, Runs] | None:
         """If an operand's load repeats its elements: the load that reads each once, and the runs."""
         if self.edge and not self.edge.bounds:
             load = replace(load, mask=tuple(each for each in load.mask if each not in self.edge.conditions))
-        widths = tuple((axis, width) for axis, width in zip(self.aligned, self.shape, strict=False) if axis)
+        widths = tuple((axis, width) for axis, width in zip(self.aligned, self._spans, strict=False) if axis)
         coarse, runs = coarsened(self.frame.region, load, widths)
-        return (coarse, runs) if any(run > 1 for _, run in runs) else None
+        is_within_spacing = bool(runs) and 1 < runs[0][1] < self.spacing
+        return (coarse, runs) if any(run > 1 for _, run in runs) and not is_within_spacing else None
+
+    @property
+    def _spans(self) -> Shape:
+        """How many indices the tile reaches over in each dimension."""
+        return (self.shape[0] * self.spacing, *self.shape[1:]) if self.shape else ()
+
+    def is_alike_in_every_plane(self, load: Load) -> bool:
+        found = self._runs_of(load)
+        return found is not None and found[1][0][1] >= self.spacing
 
     def _repeated(self, coarse: Load, runs: Runs) -> Value:
         builder, tiles = self._builder, self
         repeats = {self.aligned.index(axis): (axis, run) for axis, run in runs if run > 1}
         for dim, (axis, run) in repeats.items():
-            start, count = Space({}).divmod(self.corner[axis], Integer(run))[0], self.shape[dim] // run
+            start, count = Space({}).divmod(self.corner[axis], Integer(run))[0], self._spans[dim] // run
             lanes = builder.lanes(f"runs_{axis}", count, dim) if count > 1 else ZERO
             tiles = tiles.within(axis, start, start + lanes, ceiling(self.reach[axis], run), ())
         loaded = tiles._load(coarse, f"x{coarse.input}", ())
         for dim, (_, run) in repeats.items():
-            loaded = builder.repeat(loaded, dim, run)
+            loaded = builder.repeat(loaded, dim, run if dim else run // self.spacing)
         return loaded
 
     def lanes_of(self, reduce: Reduce) -> partials.Partial:
@@ -271,9 +285,12 @@ class Tiles:
         places = {}
         for part in expr.atoms(Remainder) if self.aligned else ():
             index, run = part.args
-            for axis, width in zip(self.aligned, self.shape, strict=True):
+            for axis, width in zip(self.aligned, self._spans, strict=True):
                 if axis and run.is_Integer and width % run == known_divisor(index - axis) % run == 0:
-                    places[part] = Remainder(expand(self.coordinates[axis] - self.corner[axis]), run)
+                    place = expand(self.coordinates[axis] - self.corner[axis])
+                    first, lanes = place.as_coeff_Add()
+                    is_fixed = known_divisor(lanes) % run == 0  # As it is within a plane.
+                    places[part] = Remainder(first if is_fixed else place, run)
         return places
 
     def _clamped(self, subscript: Subscript) -> Value:

@@ -21,11 +21,12 @@ from inductor_ext.region.index import (
     product,
     symbol,
 )
-from inductor_ext.region.values import Load, Store
+from inductor_ext.region.values import Dot, Load, Store
 from inductor_ext.transforms.nest import Loop, nest_of, walk
+from inductor_ext.transforms.planes import planes_of
 from inductor_ext.transforms.rows import rows_of
 from schedules.attention_tiles import WIDEST_HEAD, AttentionSchedule
-from schedules.matmul import SMALLEST_SIDE, MatmulSchedule
+from schedules.matmul import SMALLEST_SIDE, MatmulSchedule, takes_planes
 from schedules.reduction import ReductionSchedule
 from schedules.units import next_power_of_two, round_up
 
@@ -95,6 +96,10 @@ class Tiling:
 
     def steps(self, loop: Loop) -> Steps:
         return Steps(self.height if loop.axis == self.rows else self.slices.width)
+
+    def planes(self, dot: Dot, depth: int) -> int:
+        """How many products a step of this depth is taken in."""
+        return 1
 
     def position(self, block: Expr, across: Expr | None = None) -> tuple[Point, Expr]:
         """A block's outer indices and first row, and its tile's number among so many, or all, columns."""
@@ -201,6 +206,10 @@ class MatmulTiling(Tiling):
                     next_power_of_two(int(extent) % tile.block_k), SMALLEST_SIDE, MMA_DEPTH_BITS // bits
                 )
         return Steps(tile.block_k, tail=tail, awaited=self.schedule.awaited)
+
+    def planes(self, dot: Dot, depth: int) -> int:
+        count = planes_of(self.frame.region, dot)
+        return count if takes_planes(count, depth, self.schedule.instruction) else 1
 
 
 class AttentionTiling(Tiling):

@@ -10,7 +10,7 @@ so matmuls side by side get such a loop each. Each begins with the program whose
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from sympy import Expr, Integer, Symbol
@@ -93,13 +93,13 @@ class _TmaWalker(walker.Walker):
             self._declared[descriptor] = self.frame.declare(name, descriptor, block)
         return self._declared[descriptor]
 
-    def operands(self, dot: Dot, scope: Tiles, left: Tiles) -> tuple[Value, Value]:
+    def operands(self, dot: Dot, scope: Tiles, left: Tiles) -> Iterable[tuple[Value, Value]]:
         block = {dot.rows: left.shape[0], dot.axis: left.shape[1], dot.columns: self.tiling.width}
         a, b = operand_descriptors(self.region, dot)
         assert a and b
         if dot.left not in left.known:
             left.known[dot.left] = self._load(self._argument("a", a, block), left.corner, dot.axis)
-        return left.known[dot.left], self._load(self._argument("b", b, block), left.corner, dot.columns)
+        return [(left.known[dot.left], self._load(self._argument("b", b, block), left.corner, dot.columns))]
 
     def _load(self, descriptor: Value, corner: Point, columns: Symbol) -> Value:
         """A block as a matrix whose second axis is `columns`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from inductor_ext.ir.builder import broadcast_shapes
 from inductor_ext.ir.printer import print_op
 from inductor_ext.ir.program import MBARRIER, PHASE, Block, InvalidProgram, Op, Type, Value
-from inductor_ext.region.dtypes import BOOL, INT32
+from inductor_ext.region.dtypes import BOOL, HALVES, INT32
 
 
 def _fits(value: Value, into: Type) -> bool:
@@ -42,6 +42,10 @@ def _reduce(op: Op) -> bool:
     scalars = [Type(operand.type.dtype) for operand in op.operands]
     one_shape = len({operand.type.shape for operand in op.operands}) == 1
     return one_shape and [value.type for value in (*op.body.arguments, *op.body.yields)] == 3 * scalars
+
+
+def _in_two(op: Op) -> bool:
+    return op.operands[0].type.shape[1] == 2 * op.results[0].type.shape[1]
 
 
 def _carries(op: Op) -> bool:
@@ -91,10 +95,12 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "inside": _elementwise,
     "offset": lambda op: _elementwise(op) and op.operands[0].type.pointer,
     "cast": _elementwise,
-    "from_code": lambda op: _elementwise(op) and op.operands[0].type.dtype.bits <= 16,
+    "from_code": lambda op: _elementwise(op) and not op.operands[0].type.dtype.is_float,
+    "field": lambda op: _elementwise(op) and op.results[0].type.dtype in HALVES,
     "apply": _elementwise,
     "broadcast": lambda op: _fits(op.operands[0], op.results[0].type),
-    "halves": lambda op: op.operands[0].type.shape[1] == 2 * op.results[0].type.shape[1],
+    "halves": _in_two,
+    "alternate": _in_two,
     "reshape": lambda op: math.prod(op.operands[0].type.shape) == math.prod(op.results[0].type.shape),
     "repeat": lambda op: (
         op.operands[0].type.shape[1 - op.attribute] == op.results[0].type.shape[1 - op.attribute]

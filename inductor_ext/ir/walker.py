@@ -4,12 +4,12 @@ Operands arrive through pointers. Another main loop overrides `operands` or `acc
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from sympy import Expr, Symbol
 
-from inductor_ext.ir import partials
+from inductor_ext.ir import partials, planes
 from inductor_ext.ir.groups import GroupedTiling
 from inductor_ext.ir.partials import Partial, is_summarised
 from inductor_ext.ir.peeling import Peeling
@@ -319,11 +319,12 @@ class Walker:
 
     def _multiplied(self, dot: Dot, scope: Tiles, left: Tiles, total: Value) -> Value:
         """A total with one more step's product."""
-        builder, operands = self.builder, self.operands(dot, scope, left)
+        builder, pairs = self.builder, self.operands(dot, scope, left)
+        product = builder.constant("zeros", total.type, "0") if dot.scales else total
+        for operands in pairs:
+            product = builder.emit("acc", total.type, "dot", *operands, product, attribute=dot.precision)
         if not dot.scales:
-            return builder.emit("acc", total.type, "dot", *operands, total, attribute=dot.precision)
-        zeros = builder.constant("zeros", total.type, "0")
-        product = builder.emit("step", total.type, "dot", *operands, zeros, attribute=dot.precision)
+            return product
         across, start = self._across(dot, scope), left.corner[dot.axis]
         step = across.within(dot.axis, start, start, left.reach[dot.axis], across.shape)
         scale = builder.apply("mul", *map(step.value, dot.scales), name="scale")
@@ -344,16 +345,27 @@ class Walker:
         reach = overhang(self.region.extents[dot.columns], self.tiling.width)
         return self.tiling.along(scope, dot.columns, scope.corner[dot.columns], self.tiling.width, reach)
 
-    def operands(self, dot: Dot, scope: Tiles, left: Tiles) -> tuple[Value, Value]:
-        """A plain load gives zeros past the end of the axis, but a prologue may turn those into anything."""
-        across, axis, depth = self._across(dot, scope), dot.axis, left.shape[1]
-        index = left.corner[axis] + self.builder.lanes(f"b_{axis}", depth, 0)
-        right = across.within(axis, left.corner[axis], index, left.reach[axis], (depth, across.shape[1]))
-        right.edge, right.aligned = left.edge, (axis, dot.columns)
+    def operands(self, dot: Dot, scope: Tiles, left: Tiles) -> Iterable[tuple[Value, Value]]:
+        """One step's, as one pair of tiles or as a pair for each plane of a packed weight.
+
+        A plain load gives zeros past the end of the axis, but a prologue may turn those into anything.
+        """
+        across, axis, start = self._across(dot, scope), dot.axis, left.corner[dot.axis]
+        count = self.tiling.planes(dot, left.shape[1])
+        shape = left.shape[1] // count, across.shape[1]
+        first = start + count * self.builder.lanes(f"b_{axis}", shape[0], 0)
+        rights = [
+            across.within(axis, start, first + plane, left.reach[axis], shape) for plane in range(count)
+        ]
+        for right in rights:
+            right.edge, right.aligned, right.spacing = left.edge, (axis, dot.columns), count
 
         def mask(operand: int) -> list[Within]:
             is_loaded = isinstance(self.region.values[operand], Load)
             return [each for each in dot.mask if not (is_loaded and each in self.region.space.edges([axis]))]
 
-        for_all_rows = (each for each in mask(dot.right) if dot.rows not in symbols_in(each))
-        return left.operand(dot.left, "a", mask(dot.left)), right.operand(dot.right, "b", for_all_rows)
+        for_all_rows = [each for each in mask(dot.right) if dot.rows not in symbols_in(each)]
+        lefts = planes.dealt_out(self.builder, left.operand(dot.left, "a", mask(dot.left)), count)
+        if count > 1:
+            planes.unpack(dot, rights)
+        return zip(lefts, (right.operand(dot.right, "b", for_all_rows) for right in rights), strict=True)

@@ -22,7 +22,7 @@ from inductor_ext.simulate.block import Timing
 from inductor_ext.simulate.gluon import Gluon
 from inductor_ext.simulate.interpreter import current_line, interpreting, scalar
 from inductor_ext.simulate.memory import Memory, TensorMemory
-from inductor_ext.simulate.numerics import Libdevice
+from inductor_ext.simulate.numerics import Libdevice, pick
 from inductor_ext.simulate.tensor_map import TensorMap
 
 
@@ -125,13 +125,16 @@ def _memory_methods(memory: Memory) -> dict[str, Callable[..., Any]]:
     def store(pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
         memory.store(pointers.data, spread(mask, pointers).astype(bool), spread(values, pointers))
 
-    def inline_assembly(text: str, constraints: str, operands: list[Any], *_: Any) -> Any:
-        if text == assembly.PREFETCH.text:
+    def inline_assembly(text: str, constraints: str, operands: list[Any], types: Any, *_: Any) -> Any:
+        result = operands[-1]
+        if picked := assembly.picked(text):
+            result = pick(result, *picked, types[0])
+        elif text == assembly.PREFETCH.text:
             memory.require_inside(operands[0].data[spread(operands[1], operands[0]) != 0], "prefetch")
         elif text not in (assembly.MOVE.text, assembly.TRAP_IF_ZERO.text):
             raise SimulationError(f"the assembly {text!r} cannot be simulated")
         elif text == assembly.TRAP_IF_ZERO.text and not operands[0].data.all():
             raise SimulationError(current_line().text.rpartition("# ")[2])
-        return SimpleNamespace(get_result=lambda _: operands[-1])
+        return SimpleNamespace(get_result=lambda _: result)
 
     return {"create_masked_load": load, "create_masked_store": store, "create_inline_asm": inline_assembly}

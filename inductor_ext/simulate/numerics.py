@@ -96,6 +96,13 @@ def builder_repairs(builder: Any) -> dict[str, Callable[..., Any]]:
     }
 
 
+def pick(items: Any, shift: int, mask: int, flips: int, type: Any) -> Any:
+    """The bits above each item count as ones, so that a mask that is too wide gives a wrong number."""
+    above = np.uint32(2**32 - 2 ** (8 * items.data.itemsize))
+    bits = ((items.data.astype(np.uint32) | above) >> shift & mask ^ flips).astype(np.uint16)
+    return TensorHandle(bits.view(interpreter._get_np_dtype(type.scalar)), type.scalar)
+
+
 def tree_reduce(reduction: Any, tiles: tuple[Any, ...]) -> list[Any]:
     """Merge halves, as a GPU's shuffles do. The interpreter would call the combiner for every element."""
     tiles, axis = reduction.unravel(tiles, reduction.axis)

@@ -9,13 +9,15 @@ from inductor_ext.region.ranges import as_index, lies_within, range_of, whole_nu
 from inductor_ext.region.region import Region
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Apply, Cast, Dot, Position, Subscript, Value
-from inductor_ext.transforms.rewrites import is_same_along, operands_of, rewrite
+from inductor_ext.transforms.interleaving import with_pieces_interleaved
+from inductor_ext.transforms.rewrites import Rule, is_same_along, operands_of, rewrite
 
 
 def with_cheaper_operands(region: Region) -> Region:
     """For a region whose operands are computed. With eager's roundings emulated, no scale moves."""
     as_position = functools.partial(_divided_position, region.space)
-    return rewrite(region, as_position, _exact_round_trip, *[_scaled_after] * (not region.exact))
+    rules: list[Rule] = [as_position, _exact_round_trip, *[_scaled_after] * (not region.exact)]
+    return with_pieces_interleaved(rewrite(region, *rules))
 
 
 def _divided_position(space: Space, scalars: Scalars, value: Value) -> int | None:

@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from sympy import Symbol
@@ -18,12 +17,13 @@ from inductor_ext.region.region import Region, Tensor, roots_of
 from inductor_ext.region.values import Apply, Cast, Dot, Inside, Load, Reduce, Store, Subscript, group_width
 from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
 from inductor_ext.transforms.online import in_fewest_passes
-from inductor_ext.transforms.repeats import elements_served
+from inductor_ext.transforms.planes import Code, Paired, parts_of, planes_of, terms_in_pairs
+from inductor_ext.transforms.repeats import Stream, loads_for, streamed
 from inductor_ext.transforms.rows import rows_of
 from schedules.attention_tiles import FusedAttention
 from schedules.copy import Copy
 from schedules.invariant import NOMINAL_ROWS
-from schedules.matmul import SMALLEST_SIDE, Epilogue, Matmul, Prologue, in_groups
+from schedules.matmul import SMALLEST_SIDE, Epilogue, Matmul, Pairs, Prologue, in_groups
 from schedules.reduction import SHORTEST_PEELED_ROW, Reduction
 from schedules.units import VECTOR_BYTES, next_power_of_two
 
@@ -32,6 +32,8 @@ _LIBRARY_OPERATIONS = 20
 _EXP_OPERATIONS, _RELAYOUT_OPERATIONS = 8, 4
 _LOOKUP_OPERATIONS, _SPLIT_OPERATIONS = 6, 5
 """A load takes four turns, after two for its address. A split is two masks and three sums."""
+_CODE_INSTRUCTIONS = 3
+"""For a pair of codes: a shift, a mask and a subtraction."""
 _TENSOR_CORE_LEAD = 8
 """How many times as fast as scalar arithmetic they are, at the least."""
 _SAMPLED_ROWS = 33
@@ -76,19 +78,19 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
     extent, nest = extents(region, sizes, rounded), nest_of(region)
     products = [_outermost_dots(branch.loops) for branch in nest]
     dots = [dot for each in products for dot in each]
-    a = [_streamed(region, dot.left, dot.rows, dot.axis) for dot in dots]
-    b = [_streamed(region, dot.right, dot.columns, dot.axis) for dot in dots]
+    a = [streamed(region, dot.left, dot.rows, dot.axis) for dot in dots]
+    b = [streamed(region, dot.right, dot.columns, dot.axis) for dot in dots]
 
-    def strides(stream: _Stream) -> tuple[int, int]:
+    def strides(stream: Stream) -> tuple[int, int]:
         """Those of a dense operand that lies the same way."""
-        load, outer, depth, _ = stream
+        load, outer, depth, *_ = stream
         is_transposed = _stride(region, sizes, load, outer) == 1 != _stride(region, sizes, load, depth)
         return (1, max(extent[outer], 2)) if is_transposed else (max(extent[depth], 2), 1)
 
-    def load_bytes(side: list[_Stream], peeled: bool) -> int:
+    def load_bytes(side: list[Stream], peeled: bool) -> int:
         return min(
             load.dtype.bytes(vector_width(region, load, (outer, depth), depth if peeled else None))
-            for load, outer, depth, _ in side
+            for load, outer, depth, *_ in side
         )
 
     live = [sum(dot.addend is None for dot in each) for each in products]
@@ -153,36 +155,6 @@ def _passes_through_registers(region: Region, operand: int) -> bool:
     return not isinstance(region.values[operand], Load) or operand in region.needed_for(summed, False)
 
 
-def _loads(region: Region, roots: Iterable[int]) -> list[Load]:
-    values = (region.values[i] for i in region.needed_for(roots, through_accumulations=False))
-    return [value for value in values if isinstance(value, Load)]
-
-
-class _Stream(NamedTuple):
-    """What an operand reads from memory, step by step."""
-
-    load: Load
-    outer: Symbol
-    depth: Symbol
-    packed: int
-    """How many of the operand's elements share one that is loaded."""
-
-
-def _streamed(region: Region, operand: int, outer: Symbol, axis: Symbol) -> _Stream:
-    """Among what an operand is computed from, the load that moves with the most axes, and most bytes.
-
-    An operand that comes from an inner product streams that one's right operand.
-    """
-    for position in region.needed_for([operand], through_accumulations=False):
-        if (inner := region.dots.get(position)) and inner.columns == axis:
-            return _streamed(region, inner.right, inner.axis, axis)
-    load, packed = max(
-        (elements_served(region, each, (outer, axis)) for each in _loads(region, [operand])),
-        key=lambda each: (len(region.space.axes_of(each[0].address)), each[0].dtype.bits / each[1]),
-    )
-    return _Stream(load, outer, axis, packed)
-
-
 @functools.lru_cache(maxsize=256)
 def _for_one_lane(region: Region) -> Region:
     """A choice by `k % 8` among a word's codes is known for each register, so only one side is computed."""
@@ -208,7 +180,7 @@ def _describe_prologue(region: Region, branch: Branch, extent: dict[Symbol, int]
         return sum(isinstance(value, Apply) for value in each) + _LOOKUP_OPERATIONS * lookups + splitting
 
     def row_bytes(loop: Loop) -> int:
-        loads = _loads(region, step_roots(region, loop.results, ()))
+        loads = loads_for(region, step_roots(region, loop.results, ()))
         return sum(load.dtype.bytes(extent[loop.axis]) for load in loads)
 
     running = [each.reduce.elements[0] for loop in branch.loops if loop.dots for each in loop.statistics]
@@ -218,7 +190,23 @@ def _describe_prologue(region: Region, branch: Branch, extent: dict[Symbol, int]
         len(running),
         tuple(row_bytes(loop) for loop in branch.loops if not any(each.dots for each in walk([loop]))),
         sum(extent[each.axis] for each in inner),
+        _describe_pairs(region, dot),
     )
+
+
+def _describe_pairs(region: Region, dot: Dot) -> Pairs | None:
+    """What does not come from a code, such as a group's scale, is converted once for many weights."""
+    planes = planes_of(region, dot)
+    if planes == 1 or not (terms := terms_in_pairs(region, dot, planes, 0)):
+        return None
+    parts = [part for term in terms.values() for part in parts_of(term)]
+    codes, ops = (sum(isinstance(part, kind) for part in parts) for kind in (Code, Paired))
+    # A wider term is converted, and the values after it are computed one by one, at the full rate.
+    later = {position for position in terms if position != dot.right}
+    for position in region.needed_for([dot.right]):
+        if not later.isdisjoint(region.values[position].args):
+            later.add(position)
+    return Pairs(planes, _CODE_INSTRUCTIONS * codes + ops + len(later))
 
 
 def _describe_epilogue(region: Region, extent: dict[Symbol, int], elements: int) -> Epilogue:
@@ -226,7 +214,7 @@ def _describe_epilogue(region: Region, extent: dict[Symbol, int], elements: int)
     tiles: list[tuple[Load | Store, tuple[Symbol, ...]]] = []
     for axes in dict.fromkeys(store.axes for store in region.stores):
         stores, spanned = [x for x in region.stores if x.axes == axes], {x for x in axes if extent[x] > 1}
-        loads = (x for x in _loads(region, roots_of(stores)) if spanned <= x.address.free_symbols)
+        loads = (x for x in loads_for(region, roots_of(stores)) if spanned <= x.address.free_symbols)
         accesses: list[Load | Store] = [*loads, *stores]
         tiles += ((access, axes) for access in accesses)
 
@@ -282,7 +270,7 @@ def describe_attention(region: Region, sizes: tuple[int, ...], rounded: bool = F
         for x in region.needed_for([mixed.left], through_accumulations=False)
         if mixed.axis in region.spans[x]
     ]
-    streamed = (_streamed(region, dot.right, dot.columns, dot.axis) for dot in (scores, mixed))
+    streams = (streamed(region, dot.right, dot.columns, dot.axis) for dot in (scores, mixed))
     return FusedAttention(
         _batch(region, extent),
         extent[region.rows],
@@ -294,7 +282,7 @@ def describe_attention(region: Region, sizes: tuple[int, ...], rounded: bool = F
         1 if rounded and sizes else _visited_share(region, sizes, branch.loops[0]),
         sum(_operations(value) for value in on_scores if isinstance(value, Apply)),
         sum(x.dtype.bytes() for x in on_scores if isinstance(x, Load) and x.address.has(region.rows)),
-        min(x.load.dtype.bytes(vector_width(region, x.load, (x.outer, x.depth))) for x in streamed),
+        min(x.load.dtype.bytes(vector_width(region, x.load, (x.outer, x.depth))) for x in streams),
     )
 
 

@@ -6,9 +6,9 @@ Such a load is made once for each run, which makes it contiguous, and is then sp
 """
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from sympy import Expr, Integer, Symbol
 
@@ -40,10 +40,41 @@ def coarsened(region: Region, load: Load, widths: Runs) -> tuple[Load, Runs]:
     return load, tuple(runs)
 
 
-def elements_served(region: Region, load: Load, axes: Sequence[Symbol]) -> tuple[Load, int]:
-    """The coarsest form of a load, and how many points of these axes one of its elements serves."""
-    coarse, runs = coarsened(region, load, tuple((axis, _LONGEST_RUN) for axis in axes))
-    return coarse, math.prod(run for _, run in runs)
+def loads_for(region: Region, roots: Iterable[int]) -> list[Load]:
+    values = (region.values[i] for i in region.needed_for(roots, through_accumulations=False))
+    return [value for value in values if isinstance(value, Load)]
+
+
+class Stream(NamedTuple):
+    """What an operand reads from memory, step by step."""
+
+    load: Load
+    outer: Symbol
+    depth: Symbol
+    packed: int
+    """How many of the operand's elements there are for each one that is loaded."""
+    depth_run: int
+    """How many neighbours along the depth read the same one."""
+
+
+def streamed(region: Region, operand: int, outer: Symbol, axis: Symbol) -> Stream:
+    """Among what an operand is computed from, the load that moves with the most axes, and most bytes.
+
+    An operand that comes from an inner product streams that one's right operand.
+    """
+    for position in region.needed_for([operand], through_accumulations=False):
+        if (inner := region.dots.get(position)) and inner.columns == axis:
+            return streamed(region, inner.right, inner.axis, axis)
+    streams, loads = [], loads_for(region, [operand])
+    for load in loads:
+        coarse, ((_, across), (_, along)) = coarsened(
+            region, load, ((outer, _LONGEST_RUN), (axis, _LONGEST_RUN))
+        )
+        readings = sum(each.input == load.input for each in loads)
+        streams.append(Stream(coarse, outer, axis, max(across * along // readings, 1), along))
+    return max(
+        streams, key=lambda x: (len(region.space.axes_of(x.load.address)), x.load.dtype.bits / x.packed)
+    )
 
 
 def _for_runs(space: Space, load: Load, axis: Symbol, run: int) -> Load | None:

@@ -9,6 +9,7 @@ from sympy import Expr, Symbol, sympify
 
 from inductor_ext.region.dtypes import BOOL, HALVES
 from inductor_ext.region.ops import OPS
+from inductor_ext.region.ranges import range_of
 from inductor_ext.region.region import Region, roots_of, without_dead_values
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Apply, Cast, Constant, Dot, Reduce, Value, symbols_in
@@ -172,6 +173,26 @@ def canonical(region: Region) -> Region:
     return replace(
         region, exact=region.exact or any(isinstance(v, Apply) and v.op in ("mul", "div") for v in feeding)
     )
+
+
+def may_contract(region: Region) -> bool:
+    """Whether the compiler may fuse multiplications with additions.
+
+    A rounded product of 16-bit numbers becomes a 16-bit multiplication, which would then lose its rounding.
+    """
+    values, narrow, products = region.values, set[int](), set[int]()
+    for position, value in enumerate(values):
+        op = value.op if isinstance(value, Apply) else None
+        passed_on = value.args if isinstance(value, Cast) or op in ("neg", "abs", "where") else ()
+        if value.dtype in HALVES or isinstance(value, Constant) or not narrow.isdisjoint(passed_on):
+            narrow.add(position)
+        is_of_narrow = op == "mul" and all(x in narrow or range_of(values, x) for x in value.args)
+        if is_of_narrow or not products.isdisjoint(passed_on):
+            products.add(position)
+    terms = {
+        x for value in values if isinstance(value, Apply) and value.op in ("add", "sub") for x in value.args
+    }
+    return not (region.exact or terms & narrow & products)
 
 
 def may_approximate(region: Region) -> bool:

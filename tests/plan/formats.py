@@ -111,6 +111,12 @@ FORMATS = {
         lambda dtype, w, *rest: in_groups(torch.cat([w & 15, w >> 4], -1), *rest, dtype),
         lambda n, k: (nibbles(n, k), *of_groups(n, k)),
     ),
+    "bytes, in halves of a group": (
+        lambda dtype, w, *rest: in_groups(
+            torch.cat([(b := w.view(len(w), -1, GROUP // 2)) & 15, (b & 0xF0) >> 4], -1), *rest, dtype
+        ),
+        lambda n, k: (nibbles(n, k), *of_groups(n, k)),
+    ),
     "signed bytes by channel": (
         lambda dtype, w, s: torch.stack([(w << 4) >> 4, w >> 4], -1).flatten(1).to(dtype) * s,
         lambda n, k: (nibbles(n, k).view(torch.int8), bf16_scales(n, 1)),

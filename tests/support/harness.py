@@ -51,14 +51,18 @@ def launches():
         yield seen
 
 
-@contextlib.contextmanager
 def languages():
-    """Collects the language of each kernel that is launched."""
+    return of_each_source("language")
+
+
+@contextlib.contextmanager
+def of_each_source(field):
+    """Collects a field of the source of each kernel that is launched."""
     seen = []
 
     def noting(start):
         def noted(source, *rest):
-            seen.append(source.language)
+            seen.append(getattr(source, field))
             return start(source, *rest)
 
         return noted

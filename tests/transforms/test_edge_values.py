@@ -8,7 +8,19 @@ import torch
 from inductor_ext import explain
 from inductor_ext.region.values import Reduce
 from inductor_ext.transforms.online import in_fewest_passes
-from tests.support.harness import BF16, DEVICE, F32, OPTIONS, check, compiled, launches, meta, randn, weight
+from tests.support.harness import (
+    BF16,
+    DEVICE,
+    F32,
+    OPTIONS,
+    check,
+    compiled,
+    keeps_round_trips,
+    launches,
+    meta,
+    randn,
+    weight,
+)
 
 pytestmark = pytest.mark.numerical
 
@@ -191,3 +203,14 @@ def test_rows_past_a_descriptors_reach_stay_with_pointers():
             torch.mm, (meta(rows, 64), meta(64, 64)), options=OPTIONS | {"gluon": True}
         ).kernels
         assert kernel.language == language
+
+
+@keeps_round_trips
+def test_a_product_that_is_rounded_to_16_bits_is_not_fused_with_the_next_addition():
+    """PTX allows that unless the instruction names a rounding, and no simulation of the text shows it."""
+
+    def fn(x, y, z):
+        return (y.float() * z.float()).half() + x.float().sum(-1, keepdim=True).half()
+
+    [kernel] = explain(fn, (meta(64, 1024),) * 3, options={"claim": "all"}).kernels
+    assert set(re.findall(r"(?:mul|fma)(?:\.rn)?(?=\.f16)", kernel.assembly)) == {"mul.rn"}

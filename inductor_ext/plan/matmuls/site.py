@@ -1,5 +1,6 @@
 """A matmul node and what grows around it, as a region."""
 
+import functools
 from collections.abc import Collection, Sequence
 
 from sympy import Expr, Integer, Symbol
@@ -23,6 +24,7 @@ from inductor_ext.plan.matmuls.weights import unpacking_of
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.index import ONE, Index, Space, ceiling, contiguous_strides, known_divisor, symbol
 from inductor_ext.transforms.narrow import with_cheaper_operands
+from inductor_ext.transforms.planes import PAIRED_OPS
 from inductor_ext.transforms.rewrites import canonical
 from schedules.matmul import Matmul
 from schedules.planning import Unfused
@@ -100,8 +102,7 @@ class MatmulSite:
         """For A and for B, the nodes that the kernel could absorb. Matmuls `beside` may share them."""
         found: list[set[Node]] = [set(), set()]
         for position, operand in enumerate(map(self._operand, self.operands)):
-            readers = {*self.anchors, *beside, *operand.views}
-            nodes = unpacking_of(self.anchor, operand.base, self._fusion)
+            readers, nodes = {*self.anchors, *beside, *operand.views}, self._unpacking[operand.node]
             if not nodes and all(readers.issuperset(view.users) for view in operand.views):
                 nodes = prologue_of(self.anchor, operand.base, readers, self._fusion)
             found[position % 2].update(nodes, operand.views if nodes else ())
@@ -110,8 +111,11 @@ class MatmulSite:
     def weights_unpacking(self) -> set[Node]:
         """The prologue that reads B where it lies, which does not depend on the number of rows."""
         b = self._operand(operands_of(self.anchor)[1])
-        nodes = unpacking_of(self.anchor, b.base, self._fusion)
-        return {*nodes, *b.views} if nodes else nodes
+        return {*nodes, *b.views} if (nodes := self._unpacking[b.node]) else nodes
+
+    @functools.cached_property
+    def _unpacking(self) -> dict[Node, set[Node]]:
+        return {x: unpacking_of(self.anchor, self._operand(x).base, self._fusion) for x in self.operands}
 
     def candidate(
         self, operands: list[Node], strides: dict[Node, Index], prologue: Collection[Node]
@@ -136,6 +140,10 @@ class MatmulSite:
         if any(map(is_reduction, self.members)):
             # A backward pass combines a saved statistic with a saved tensor, so the two have to agree.
             translator.stored = [*translator.stored, *self.outputs]
+        if prologue:
+            # With eager's roundings, a weight can be unpacked by 16-bit instructions.
+            unpacking = set().union(*(self._unpacking[each] for each in self.operands[1::2]))
+            translator.stored = {*translator.stored, *(x for x in unpacking if op_name(x) in PAIRED_OPS)}
         for node in self.outputs:
             translator.output(node)
         candidate = translator.candidate("matmul")

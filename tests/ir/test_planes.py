@@ -1,0 +1,82 @@
+"""A packed weight is multiplied a plane at a time, and unpacked two codes to an instruction."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_ext import explain
+from tests.plan.formats import FORMATS, layer_of
+from tests.support.harness import BF16, DEVICE, F16, compiled, launches, meta, of_each_source
+
+pytestmark = pytest.mark.numerical
+
+IN_PAIRS = {
+    "unsigned": (torch.uint8, lambda w: [w & 15, w >> 4]),
+    "masked, then shifted": (torch.uint8, lambda w: [(w & 0xF0) >> 4, w % 16]),
+    "signed": (torch.int8, lambda w: [(w << 4) >> 4, w // 16]),
+    "unsigned in a signed byte": (torch.int8, lambda w: [w & 15, (w >> 4) & 15]),
+    "signed in an unsigned byte": (torch.uint8, lambda w: [(w << 4).char() >> 4, w.char() >> 4]),
+    "with an offset": (torch.uint8, lambda w: [(w & 15).char() - 8, 7 - (w >> 4).char()]),
+    "two bits": (torch.uint8, lambda w: [(w >> i) & 3 for i in (6, 4, 2, 0)]),
+    "across the middle of a word": (torch.int32, lambda w: [(w >> i) & 31 for i in (3, 13, 16, 27)]),
+    "signed in a word": (torch.int32, lambda w: [(w << i) >> 28 for i in range(0, 32, 4)]),
+}
+NEAR_MISSES = {
+    "an offset that wraps": (torch.uint8, lambda w: [(w & 15) - 8, (w >> 4) - 8]),
+    "left in place": (torch.uint8, lambda w: [w & 0x1E, w & 0xF0]),
+    "bits with a gap": (torch.uint8, lambda w: [w & 13, (w >> 4) & 11]),
+    "a sign that is partly kept": (torch.int8, lambda w: [(w >> 4) & 63, (w >> 5) & 31]),
+    "too many bits": (torch.int32, lambda w: [(w >> i) & 4095 for i in (0, 4, 12, 20)]),
+    "a divisor that is no power of two": (torch.uint8, lambda w: [w % 15, w // 15]),
+}
+
+
+@pytest.mark.parametrize("name", IN_PAIRS | NEAR_MISSES)
+def test_each_weight_has_eagers_bits(name):
+    """Rows of the identity pick single weights, so no sum hides a difference."""
+    stored, unpack = (IN_PAIRS | NEAR_MISSES)[name]
+
+    def layer(x, w, scale, zero):
+        codes = torch.stack(unpack(w), -1).view(len(w), 2, -1).to(x.dtype)
+        return F.linear(x, (codes * scale + zero).flatten(1))
+
+    codes_per_item = len(unpack(torch.zeros(1, dtype=stored)))
+    w = torch.randint(256, (48, 256 // codes_per_item * stored.itemsize), dtype=torch.uint8).view(stored)
+    for dtype in (BF16, F16) if name.startswith("signed") else (BF16,):
+        picks = torch.eye(256, dtype=dtype)[::17]
+        args = [x.to(DEVICE) for x in (picks, w, *torch.randn(2, 48, 2, 1, dtype=dtype))]
+        with of_each_source("text") as seen:
+            got = compiled(layer)(*args)
+        assert torch.equal(got, layer(*args))
+        [text] = seen
+        assert text.count("tl.dot(") == codes_per_item
+        assert ("lop3" in text) == (name in IN_PAIRS)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["words, high first", "bytes, in halves"])
+def test_the_binary_unpacks_in_pairs(name):
+    with torch.device("meta"):
+        args = meta(16, 4096, dtype=BF16), *FORMATS[name][1](14336, 4096)
+    [kernel] = explain(layer_of(name), args).kernels
+    loop = max(re.findall(r"(\$L__BB\w+):(.*?)bra\S*\s+\1;", kernel.assembly, re.DOTALL), key=len)[1]
+    weights = 4 * loop.count("mma.sync")
+    assert loop.count("lop3") == weights / 2
+    assert "cvt.rn.bf16" not in loop
+    assert not kernel.spill_bytes
+
+
+@pytest.mark.parametrize("name", ["bytes, in halves", "bytes, in halves of a group"])
+def test_bytes_that_a_cat_reads_twice_are_loaded_once(name):
+    tensors = [each.to(DEVICE) for each in FORMATS[name][1](40, 192)]
+    picks = torch.eye(192, dtype=BF16, device=DEVICE)
+    # Many rows take wgmma, which has no planes.
+    for x in (picks[::13], picks.repeat(3, 1)):
+        with launches() as seen:
+            assert torch.equal(
+                compiled(layer_of(name), dynamic=False)(x, *tensors), layer_of(name)(x, *tensors)
+            )
+        [spec] = seen
+        assert [spec.region.tensor_of(x).dtype.name for x in spec.region.accesses].count("uint8") == 1
