@@ -6,8 +6,9 @@ from typing import Any
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Load, Reduce, Swap
 from inductor_ext.strategies import Schedule, Strategy
+from inductor_ext.transforms.planes import planes_of
 from schedules.attention_tiles import AttentionSchedule
-from schedules.matmul import Matmul, MatmulSchedule
+from schedules.matmul import Matmul, MatmulSchedule, takes_planes
 from schedules.reduction import Reduction, ReductionSchedule
 
 DEPENDENT, SPLIT_FLOAT32 = "dependent launch", "split_float32"
@@ -57,6 +58,10 @@ def _of_a_matmul(region: Region, problem: Matmul, schedule: MatmulSchedule) -> I
         "reducing epilogue": problem.reduced_n > 1,
         "thin product": bool(region.thin_dots),
         "packed operand": max(problem.packed) > 1,
+        "planes": any(
+            takes_planes(planes_of(region, dot), schedule.tile.block_k, schedule.instruction)
+            for dot in region.dots.values()
+        ),
         "FP8 operand": problem.b_dtype.startswith("float8") and problem.b_dtype != problem.dtype,
         "gathered operand": any(isinstance(x, Load) and x.args for x in operands),
         "groups of rows": bool(region.groups),

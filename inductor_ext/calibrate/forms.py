@@ -206,8 +206,9 @@ FORMS = (
          ("reducing epilogue", "online_softmax")),
     # By what their weights are.
     Form("fp8-weights", served.fp8_weights, served.fp8_weights_inputs(16, 4096, 4096), ("FP8 operand",)),
-    Form("four-bit-bytes", served.four_bit_weights, served.four_bit_inputs(16, 4096, 4096),
-         ("packed operand",)),
+    Form("four-bit-bytes", served.four_bit_weights, served.four_bit_inputs(16, 4096, 4096), ("planes",)),
+    Form("four-bit-words-skinny", served.four_bit_weights, served.four_bit_inputs(8, 4096, 4096, torch.int32),
+         ("planes",)),
     Form("four-bit-words", served.four_bit_weights, served.four_bit_inputs(100, 4096, 4096, torch.int32),
          ("packed operand",)),
     Form("four-bit-table", served.table_weights, served.table_inputs(16, 4096, 4096),
