@@ -21,7 +21,7 @@ from inductor_ext.fx.products import ProductTranslator, is_cast
 from inductor_ext.fx.reductions import REDUCTIONS, Reducing, is_reduction, operand_of, reduced_dims
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.views import Broadcast
-from inductor_ext.region.dtypes import FLOAT32, INT64, DType, dtype_of
+from inductor_ext.region.dtypes import FLOAT32, HALVES, INT64, DType, dtype_of
 from inductor_ext.region.index import ZERO, Index, Mask, Space, expand
 from inductor_ext.region.values import Apply, Cast, Dot, Load, Position
 
@@ -86,10 +86,11 @@ class AttentionTranslator(ProductTranslator):
         attention: Attention,
         absorbed: Collection[Node],
         rounds_every_op: bool,
-        stored_dtypes: set[DType],
+        rounded_to: set[DType],
     ) -> None:
+        """`rounded_to` are the dtypes that the result is stored in, if nothing magnifies its error before."""
         super().__init__(space, sizes, epilogue, {}, absorbed, rounds_every_op, {})
-        self._attention, self._stored_dtypes = attention, stored_dtypes
+        self._attention, self._rounded_to = attention, rounded_to
         self.stored = [attention.result] if is_cast(attention.result) else []
         self._key, self._depth_index = (ZERO if space.extents[axis] == 1 else axis for axis in (KEY, K))
 
@@ -172,16 +173,16 @@ class AttentionTranslator(ProductTranslator):
         if any(i.has(KEY) for i in sides[0][1]):
             sides = sides[::-1]
         queries, keys = self._loaded(*sides[0], (M, K)), self._loaded(*sides[1], (K, KEY))
-        dtypes = {self.scalars.dtype(each.load) for each in (queries, keys)}
-        dtype = dtypes.pop() if len(dtypes) == 1 else dtype_of(fake(sides[0][0]).dtype)
+        narrow, other = (self.scalars.dtype(each.load) for each in (queries, keys))
+        dtype = narrow if narrow == other and narrow in HALVES else dtype_of(fake(sides[0][0]).dtype)
         return self._product(queries.load, keys, dtype, K, KEY, queries.factors)
 
     def _with_values(self, weights: int, index: Index) -> int:
-        """Values that were widened stay narrow, if the result is rounded to their dtype anyway."""
+        """Values that were widened from 16 bits stay so, if the result is rounded to their dtype anyway."""
         node = self._attention.operands[2]
         values = self._loaded(node, index, (KEY, N))
         narrow = self.scalars.dtype(values.load)
-        dtype = narrow if self._stored_dtypes == {narrow} else dtype_of(fake(node).dtype)
+        dtype = narrow if narrow in HALVES and self._rounded_to == {narrow} else dtype_of(fake(node).dtype)
         return self._product(weights, values, dtype, KEY, N, [])
 
     def _product(

@@ -100,6 +100,8 @@ SPELLINGS = {
     "causal": lambda q, k, v: sdpa(q, k, v, is_causal=True, scale=0.3),
     "three dimensions": lambda q, k, v: sdpa(q[0], k[0], v[0], is_causal=True),
     "one head": lambda q, k, v: (q[0, 0] @ k[0, 0].T * 0.2).softmax(-1) @ v[0, 0],
+    "sliced scores": lambda q, k, v: (q @ k.mT * 0.2)[:, :, -5:, 3:].softmax(-1) @ v[:, :, 3:],
+    "a batch of biases": lambda q, k, v: (q @ k.mT * 0.2 + k[0, :, None, None, :, 0]).softmax(-1) @ v,
     "gated": lambda q, k, v: sdpa(q, k, v) * q.sigmoid(),
     **{
         fn.__name__: fn
@@ -343,3 +345,26 @@ def test_where_each_of_a_gpus_ops_puts_the_diagonal(op, keywords, first_sees):
 
     assert [spec.region.kind for spec in seen] == ONE
     assert_accurate(got, expected(q, k, v), in_float64(expected, (q, k, v)))
+
+
+def test_probabilities_are_never_rounded_to_fp8():
+    """Beside one dominant key, all the others would count as zero."""
+
+    def fn(q, k, v):
+        return sdpa(q, k.to(q.dtype), v.to(q.dtype)).to(v.dtype)
+
+    q, k, v = map(torch.zeros_like, qkv(queries=16, keys=256, width=16, heads=1))
+    q[..., 0], k[..., 0, 0], v[..., 1:, :] = 4, 7, 8
+    with launches() as seen:
+        got = compiled(fn)(q, k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn))
+    assert {spec.region.kind for spec in seen} == {"attention"}
+    assert got.float().eq(1.5).all()
+
+
+def test_a_float32_result_that_is_then_subtracted_from_keeps_its_precision():
+    def fn(q, k, v):
+        wide = torch.promote_types(q.dtype, F32)
+        return ((q.to(wide) @ k.to(wide).mT * 0.25).softmax(-1) @ v.to(wide) - v.to(wide)).to(q.dtype)
+
+    q, k, v = qkv(queries=32, keys=32, width=16, dtype=BF16)
+    check(fn, q, k, v * 0.05 + 2, kinds=ONE)

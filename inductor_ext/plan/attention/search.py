@@ -1,6 +1,7 @@
 """Find attention: a fused op, or a maximum that has a product behind it and another ahead of it."""
 
 import heapq
+import math
 import operator
 from collections.abc import Collection, Iterator
 from typing import cast
@@ -10,9 +11,10 @@ from torch.fx import Node
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.attention import FUSED_OPS, Attention
 from inductor_ext.fx.matmuls import is_plain_product, operands_of
-from inductor_ext.fx.nodes import arguments, element_count, op_name, tensor_inputs
+from inductor_ext.fx.nodes import arguments, element_count, fake, op_name, tensor_inputs
 from inductor_ext.fx.reductions import is_reduction, operand_of
 from inductor_ext.plan.fusion import MOST_NODES, Fusion
+from inductor_ext.region.candidate import hint
 
 _MAXIMA = ("amax", "max", "prepare_softmax_online")
 _NEEDS_MORE = "it needs a gradient, or more than its result is used"
@@ -72,13 +74,13 @@ def _passes_on(node: Node, fusion: Fusion) -> bool:
 
 
 def _products_behind(scores: Node, fusion: Fusion) -> Iterator[Node]:
-    """Through pointwise ops and views of the scores' own size."""
-    pending, seen = [scores], {scores}
+    """Through pointwise ops and views, of tensors that hold at least one matrix of scores."""
+    pending, seen, least = [scores], {scores}, math.prod(map(hint, fake(scores).shape[-2:]))
     while pending and len(seen) < MOST_NODES:
         if is_plain_product(node := pending.pop()):
             yield node
         elif fusion.computable(node):
-            large = [x for x in tensor_inputs(node) if element_count(x) == element_count(scores)]
+            large = [x for x in tensor_inputs(node) if element_count(x) >= least]
             pending += (source for source in large if source not in seen)
             seen.update(large)
 

@@ -29,6 +29,8 @@ from inductor_ext.transforms.rewrites import canonical
 from schedules.attention_tiles import WIDEST_HEAD
 from schedules.planning import Unfused
 
+_KEEP_RELATIVE_ERROR = ("clone", "convert_element_type", "mul", "div", "neg")
+
 
 class AttentionSite:
     """Nothing here changes the graph. Raises `Unsupported` unless the attention is one pass over its keys."""
@@ -46,10 +48,11 @@ class AttentionSite:
         core = {attention.first, *self.between, *members}
         core |= self._masks(source for node in core - members.keys() for source in tensor_inputs(node))
         absorbed = fusion.producers(result, core, self._epilogue.before, attention.operands)
-        inside, dtypes = (
-            core.union(absorbed, *self._on_the_way),
-            {dtype_of(fake(x).dtype) for x in self.outputs},
+        inside = core.union(absorbed, *self._on_the_way)
+        keeps_error = all(
+            x is result or view_source(x) or op_name(x) in _KEEP_RELATIVE_ERROR for x in members
         )
+        dtypes = {dtype_of(fake(x).dtype) for x in self.outputs if keeps_error}
         translator = AttentionTranslator(
             space, self._sizes, self._epilogue, attention, inside, fusion.rounds_every_op, dtypes
         )
