@@ -40,6 +40,15 @@ def with_z_loss(x, w, labels):
     return flat_loss(z, labels) + 1e-2 * z.logsumexp(-1).square().mean()
 
 
+def with_a_learned_scale(x, w, labels):
+    return flat_loss(wide(F.linear(x, w)) * wide(x[0, 0, 0]).sigmoid(), labels)
+
+
+def with_mean_logits(x, w, labels):
+    z = F.linear(x, w)[:, :-1]
+    return flat_loss(z, labels[:, 1:]) + z[:1].detach().mean()
+
+
 LOSSES = {
     "plain": lambda x, w, y: flat_loss(F.linear(x, w), y),
     "shifted, capped, weighted and smoothed": all_at_once,
@@ -54,4 +63,6 @@ LOSSES = {
     "indexed": by_arange,
     "with a z-loss": with_z_loss,
     "with entropy": with_entropy,
+    "with a learned scale": with_a_learned_scale,
+    "with mean logits": with_mean_logits,
 }

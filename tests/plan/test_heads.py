@@ -186,6 +186,8 @@ def large_step(name, mode):
         pytest.param("plain", "trains", False, 1.1, marks=pytest.mark.core),
         ("shifted, capped, weighted and smoothed", "trains", False, 1.1),
         ("gathered", "trains", False, 1.1),
+        ("with a learned scale", "trains", False, 2.01),
+        pytest.param("with mean logits", "trains", True, 0.2, marks=pytest.mark.slow),
         ("plain", "trains", True, 0.2),
         ("plain", "trains the head", True, 0.2 + (2 + 4) * VOCABULARY * WIDTH / LOGITS_BYTES),
     ],
@@ -193,7 +195,7 @@ def large_step(name, mode):
 def test_the_peak_at_a_real_size(name, mode, chunk_loss, most):
     report = explain(*large_step(name, mode), options={"chunk_loss": chunk_loss})
     assert report.totals.peak_bytes <= most * LOGITS_BYTES
-    assert report.inductors_totals.peak_bytes >= LOGITS_BYTES
+    assert report.inductors_totals.peak_bytes >= max(LOGITS_BYTES, 0.99 * report.totals.peak_bytes)
     assert not any(kernel.spill_bytes for kernel in report.kernels)
     if chunk_loss:  # Inductor is not charged for the product that only we compute again.
         assert report.inductors_totals.predicted_us < 0.85 * report.totals.predicted_us

@@ -36,7 +36,7 @@ def take_heads(workspace: Workspace) -> None:
                 if head.readers and not head.obstacles:
                     for query in head.size_queries:
                         workspace.surgeon.ask_earlier(query, node)
-                    (_without_scatters if is_saved_head else _spare)(head, workspace)
+                    (_in_one_kernel if is_saved_head else _spare)(head, workspace)
             except Unsupported as reason:
                 workspace.missed[node] = "reduction", str(reason)
             if IS_HEAD in node.meta and not (is_saved_head or node._erased):
@@ -69,18 +69,22 @@ def _align_rows(head: Node, workspace: Workspace) -> None:
         workspace.wanted.add(head)  # The library's padded product would have to be copied.
 
 
-def _without_scatters(head: Head, workspace: Workspace) -> None:
+def _in_one_kernel(head: Head, workspace: Workspace) -> None:
     """Let one kernel turn the saved logits into their gradient, in place.
 
     Where rows were sliced or a column was picked, the gradient is written into zeros, which Inductor stores.
+    A total, such as the gradient of a scale, would have its terms stored too, unless it goes by rows.
     """
     gradients = list({member: None for reader, member in head.readers.items() if is_matmul(reader)})
-    if not (gradients and _has_a_scatter(head)):
+    totals = head.totals
+    if not (gradients and (totals or _has_a_scatter(head))):
         return
-    flat = Flat(head, workspace, max(gradients))
+    flat = Flat(head, workspace, max([*gradients, *totals]))
     try:
         results = [flat.restored(flat.tile(x, head.members[x], None), x, head.members[x]) for x in gradients]
-        workspace.surgeon.replace(gradients, results)
+        by_rows = {total: flat.by_rows(total) for total in totals}
+        results += (flat.result(sums, total, head.frame_read_by(total)) for total, sums in by_rows.items())
+        workspace.surgeon.replace([*gradients, *totals], results)
         workspace.wanted.update(filter(is_reduction, flat.nodes))
     finally:
         workspace.surgeon.erase_unused(flat.nodes)

@@ -307,12 +307,18 @@ class Flat:
         args = (value for key, value in named.items() if key not in by_name)
         return self.call(node.target, *args, like=node, **{key: named[key] for key in by_name})  # type: ignore[arg-type]
 
-    def row_sums(self, flat: Node) -> Node:
-        """They are not rounded, since they are yet to be added up."""
+    def row_sums(self, flat: Node, reader: Node) -> Node:
+        """What each row adds to a reader's sum or mean. They are not rounded, being yet to be added up."""
         dtype = (
             torch.promote_types(fake(flat).dtype, torch.float32) if fake(flat).is_floating_point() else None
         )
-        return self.call(aten.sum.dim_IntList, flat, [-1], True, dtype=dtype)
+        sums = self.call(aten.sum.dim_IntList, flat, [-1], True, dtype=dtype)
+        return self.call(aten.div.Tensor, sums, self._head.width) if op_name(reader) == "mean" else sums
+
+    def by_rows(self, total: Node) -> Node:
+        return self.row_sums(
+            self.tile(self._head.readers[total], self._head.frame_read_by(total), None), total
+        )
 
     def result(self, flat: Node, node: Node, frame: Frame) -> Node:
         """What replaces a node, given its value for each row. A sum over more than the columns goes on."""

@@ -82,7 +82,7 @@ class Head:
         if name == "sum":
             sums_all_rows = len(reduced_dims(node)) == fake(member).ndim - 1
             return axis in reduced_dims(node) or (sums_all_rows and is_of_the_backward_pass(node))
-        return is_row_statistic(node, axis)
+        return axis in reduced_dims(node) if name == "mean" else is_row_statistic(node, axis)
 
     def _frame(self, node: Node, sources: list[Node]) -> Frame | None:
         if not (op_name(node) and is_tensor(node)):
@@ -104,6 +104,12 @@ class Head:
             for node in self.readers
             if op_name(node) in ("gather", "index") or is_row_statistic(node, self.frame_read_by(node).axis)
         ]
+
+    @property
+    def totals(self) -> list[Node]:
+        """The sums and means that go over the columns, and over some rows too."""
+        sums = (node for node in self.readers if is_reduction(node) and node not in self.statistics)
+        return [node for node in sums if self.frame_read_by(node).axis in reduced_dims(node)]
 
     def derived(self) -> dict[Node, Frame]:
         """The statistics and what follows from them alone, row by row, each with the frame of its rows."""

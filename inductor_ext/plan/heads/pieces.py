@@ -17,7 +17,7 @@ from torch.fx import Node
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import is_matmul, operands_of
 from inductor_ext.fx.nodes import fake, op_name
-from inductor_ext.fx.reductions import reduced_dims
+from inductor_ext.fx.reductions import is_reduction, reduced_dims
 from inductor_ext.plan.heads.flat import Flat
 from inductor_ext.plan.heads.head import Head
 from inductor_ext.plan.matmuls.claims import decide_alone
@@ -30,7 +30,7 @@ GRANULE = 256
 """A run is a whole number of the widest tiles."""
 _PIECES = 16
 _MERGES = {"amax": aten.maximum.default, "amin": aten.minimum.default}
-_ADDED_UP = ("sum", "gather", "index", "mm", "bmm")
+_ADDED_UP = ("sum", "mean", "gather", "index", "mm", "bmm")
 
 
 def unmergeable(head: Head) -> Node | None:
@@ -108,12 +108,12 @@ class _Sweep:
             if fake(reader).dtype == torch.float32:
                 return flat.call(reader.target, a, b, like=reader)  # type: ignore[arg-type]
             return flat.call(getattr(aten, op_name(reader)).dtype, a, b, torch.float32, like=reader)
-        if op_name(reader) != "sum":
+        if not is_reduction(reader):
             # Looking the column up among all of them checks that it is one.
             column = flat.positions(flat.chosen(reader, frame))
             is_picked = flat.call(aten.eq.Tensor, flat.positions(columns), column)
             tile = flat.call(aten.where.self, is_picked, tile, flat.filled(0, fake(tile).dtype))
-        return flat.row_sums(tile)
+        return flat.row_sums(tile, reader)
 
     def _whole(self, reader: Node, parts: list[Node]) -> Node:
         if (dim := self._keeps_columns(reader)) is not None:

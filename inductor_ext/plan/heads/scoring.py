@@ -54,8 +54,7 @@ def score(head: Head, workspace: Workspace, flat: Flat) -> None:
     frames = {x: frame for x, frame in derived.items() if is_tensor(x) and not inside.issuperset(x.users)}
     outputs = {node: flat.narrow(node, frame.cuts) for node, frame in frames.items()}
     for total in (node for node in head.readers if node not in derived):
-        frames[total] = head.frame_read_by(total)
-        outputs[total] = flat.row_sums(flat.tile(head.readers[total], frames[total], None))
+        frames[total], outputs[total] = head.frame_read_by(total), flat.by_rows(total)
     if not outputs:
         raise Unsupported("nothing reads its rows' statistics")
 
