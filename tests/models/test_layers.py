@@ -76,20 +76,25 @@ def test_the_launches_of_a_layer_that_decodes_a_token(claim, most):
     assert 0 < launches_of_a_layer(decode, claim) <= most
 
 
+def heads(queries, keys):
+    return {"num_attention_heads": queries, "num_key_value_heads": keys}
+
+
 LARGE = {
     "1B": (transformers.LlamaConfig, {"hidden_size": 2048, "intermediate_size": 8192}),
     "4B": (transformers.Qwen3Config, {"hidden_size": 2560, "intermediate_size": 9728, "head_dim": 128}),
+    "7B": (transformers.Qwen2Config, {"hidden_size": 3584, "intermediate_size": 18944, **heads(28, 4)}),
     "8B": (transformers.LlamaConfig, {"hidden_size": 4096, "intermediate_size": 14336}),
 }
 
 
-@pytest.mark.parametrize("size", [*(pytest.param(x, marks=pytest.mark.slow) for x in ("1B", "4B")), "8B"])
+@pytest.mark.parametrize(
+    "size", [*(pytest.param(x, marks=pytest.mark.slow) for x in ("1B", "4B", "8B")), "7B"]
+)
 def test_a_large_layer_decodes_in_seven_launches_and_copies_no_keys(size, tmp_path):
     def report(layers):
         kind, sizes = LARGE[size]
-        config = kind(
-            num_hidden_layers=layers, num_attention_heads=32, num_key_value_heads=8, vocab_size=64, **sizes
-        )
+        config = kind(num_hidden_layers=layers, vocab_size=64, **heads(32, 8) | sizes)
         config.architectures, config.max_position_embeddings = (
             [kind.__name__.replace("Config", "ForCausalLM")],
             4096,

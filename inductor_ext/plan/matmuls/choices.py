@@ -17,12 +17,15 @@ from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.index import Index
 from inductor_ext.region.values import Load
 from inductor_ext.transforms.compose import side_by_side
+from schedules.cost import streaming_us
+from schedules.fitting import streams_weights
 from schedules.matmul import Matmul, NothingFits
 from schedules.planning import Plan, Unfused, plan_ours, worth_taking
 from schedules.units import ITEM_BYTES
 
 NOISE_SHARE = 0.05
 """Between two plans of ours whose predictions are this close, the one with fewer launches is taken."""
+_LEVEL_SHARE = 0.98
 
 
 @dataclass(frozen=True)
@@ -168,5 +171,14 @@ class Chooser:
         """
         fuses, groups = choice.unfused != Unfused() or len(choice.anchors) > 1, choice.candidate.region.groups
         if choice.plan.bound == "compute" or not (groups or ITEM_BYTES[choice.problem.dtype] == 1):
-            return worth_taking(choice.plan, choice.inductors_us, fuses, self._target)
+            is_safe = fuses and self._is_level_with_any_library(choice)
+            return is_safe or worth_taking(choice.plan, choice.inductors_us, fuses, self._target)
         return choice.plan.predicted_us <= (1 + NOISE_SHARE * bool(groups)) * choice.inductors_us
+
+    def _is_level_with_any_library(self, choice: Choice) -> bool:
+        """A margin is for a library that beats its prediction, and none beats the memory's best rate."""
+        if not (self._target.fitted and streams_weights(choice.problem, self._target)):
+            return False
+        weights_bytes = (library_problem(anchor).operand_bytes[1] for anchor in choice.anchors)
+        least_us = sum(streaming_us(x, self._target) for x in weights_bytes) + choice.unfused.us(self._target)
+        return choice.plan.predicted_us <= min(choice.inductors_us, least_us / _LEVEL_SHARE)
