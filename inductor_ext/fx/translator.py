@@ -13,7 +13,7 @@ from inductor_ext.fx.views import Broadcast, operand_view, view_of, view_source,
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.region.dtypes import INT64, dtype_of
 from inductor_ext.region.index import ZERO, Index, Mask, Space, Within, expand, symbol
-from inductor_ext.region.ranges import as_index, range_of
+from inductor_ext.region.ranges import as_index, lies_within, range_of
 from inductor_ext.region.region import Axis, Kind, Region, Tensor
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Inside, Load, Position, Store, Subscript, symbols_in
@@ -114,8 +114,6 @@ class Translator:
         if op_name(node) in ASSEMBLING:
             return self._assembled(node, index, mask)
         if op_name(node) in LOOKUPS:
-            if not self.space.unproved(map(Within, index, self.sizes.shape(node))):
-                mask = ()  # Eager checks every index, whether or not its element is used.
             return (self._indexed if op_name(node) == "index" else self._looked_up)(node, index, mask)
         return self.finished(node, self.pointwise(node, index, mask).compute(node))
 
@@ -128,8 +126,14 @@ class Translator:
         names = symbols_in(named) if self._subscripts else ()
         return tuple(position for name, position in self._subscripts.items() if name in names)
 
+    def _picked(self, picks: Node, at: Index, mask: Mask) -> tuple[int, Mask]:
+        """One of a tensor of indices, and where it has to be in range. Eager checks even those not used."""
+        mask = mask if self.space.unproved(map(Within, at, self.sizes.shape(picks))) else ()
+        return self.scalars.cast(self.value(picks, at, mask), INT64), mask
+
     def _subscript(self, picked: int, extent: Expr, at: Index, mask: Mask) -> Symbol:
-        mask = self._with_edges(at, mask)
+        is_safe = extent.is_Integer and lies_within(range_of(self.scalars.values, picked), (0, extent - 1))
+        mask = self._with_edges(at, () if is_safe else mask)
         return self.named((picked, extent, mask), lambda name: Subscript(name, extent, mask, (picked,)))
 
     def named(self, key: object, subscript: Callable[[Symbol], Subscript]) -> Symbol:
@@ -147,8 +151,8 @@ class Translator:
             index = (ZERO, index[-1])
         else:
             source, dim, picks, at = named["self"], named["dim"] % len(index), named["index"], index
-        picked = self.scalars.cast(self.value(picks, at, mask), INT64)
-        name = self._subscript(picked, self.sizes.shape(source)[dim], at, mask)
+        picked, used = self._picked(picks, at, mask)
+        name = self._subscript(picked, self.sizes.shape(source)[dim], at, used)
         return self.value(source, (*index[:dim], name, *index[dim + 1 :]), mask)
 
     def _indexed(self, node: Node, index: Index, mask: Mask) -> int:
@@ -161,10 +165,10 @@ class Translator:
         for dim, each in picks.items():
             broadcast = Broadcast(self.sizes.shape(each), self.sizes.shape(node)[first:last])
             at, extent = broadcast.backward(self.space, index[first:last]), self.sizes.shape(source)[dim]
-            picked = self.scalars.cast(self.value(each, at, mask), INT64)
+            picked, used = self._picked(each, at, mask)
             known = as_index(self.scalars.values, picked, self.space)
             is_known = known is not None and self.space.holds(Within(known, extent))
-            chosen.append(known if is_known else self._wrapping_subscript(picked, extent, at, mask))
+            chosen.append(known if is_known else self._wrapping_subscript(picked, extent, at, used))
         return self.value(source, (*index[:first], *chosen, *index[last:]), mask)
 
     def _wrapping_subscript(self, picked: int, extent: Expr, at: Index, mask: Mask) -> Symbol:

@@ -3,7 +3,7 @@
 ((w >> 4) & 15).float() - 8  ->  from -8 to 7
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from sympy import Expr, Integer
@@ -29,14 +29,20 @@ def lies_within(inner: Range | None, outer: Range) -> bool:
     return inner is not None and outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
-def range_of(values: Sequence[Value], position: int, depth: int = 0) -> Range | None:
-    """None if it may be no whole number. It holds for the lanes past a tile's edge too."""
-    value, exact = values[position], whole_numbers_of(values[position].dtype)
+def range_of(
+    values: Sequence[Value], position: int, chosen: Callable[[int], int] = int, depth: int = 0
+) -> Range | None:
+    """None if it may be no whole number. It holds for the lanes past a tile's edge too.
+
+    `chosen` gives the value that another is known to equal, such as one side of a `where`.
+    """
+    value = values[chosen(position)]
+    exact = whole_numbers_of(value.dtype)
     found = None
     if isinstance(value, Constant) and value.dtype != BOOL and float(value.literal).is_integer():
         found = (int(float(value.literal)),) * 2
     elif isinstance(value, Cast | Apply) and depth < _MOST_DEPTH:
-        ranges = [range_of(values, arg, depth + 1) for arg in value.args]
+        ranges = [range_of(values, arg, chosen, depth + 1) for arg in value.args]
         if known := [each for each in ranges if each] if all(ranges) else []:
             found = known[0] if isinstance(value, Cast) else _after(value.op, known)
     if lies_within(found, exact):

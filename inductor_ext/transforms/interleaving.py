@@ -46,7 +46,9 @@ def _pieces(region: Region, dot: Dot) -> Iterator[tuple[int, int]]:
     """The count and the length of equal pieces that the right operand chooses between along K."""
     edge, depth = region.space.edges([dot.axis]), region.extents[dot.axis]
     checks = (x for value in region.values if isinstance(value, Subscript) for x in value.mask)
-    if not depth.is_Integer or any(dot.axis in symbols_in(each) and each not in edge for each in checks):
+    has_partial_checks = any(dot.axis in symbols_in(each) and each not in edge for each in checks)
+    # An FP8 product's scales have to hold throughout a step.
+    if dot.scales or has_partial_checks or not depth.is_Integer:
         return
     for value in (region.values[position] for position in region.needed_for([dot.right])):
         for condition in value.mask if isinstance(value, Inside) else ():

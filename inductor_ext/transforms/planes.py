@@ -25,7 +25,7 @@ from inductor_ext.region.values import Apply, Cast, Constant, Dot, Inside, Load,
 from inductor_ext.transforms.repeats import streamed
 
 PAIRED_OPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_WORD_BITS, _MOST_VISITS = 64, 600
+_WORD_BITS, _MOST_VISITS = 64, 1000
 
 
 class Field(NamedTuple):
@@ -153,7 +153,7 @@ class _Plane:
         whole_numbers, bits = whole_numbers_of(self._half), self._bits(position)
         if bits and bits.field and 2**bits.field.bits < whole_numbers[1]:
             return Code(bits.load, bits.field)
-        possible = range_of(values, position)
+        possible = range_of(values, position, self._chosen)
         if not lies_within(possible, whole_numbers):
             return None
         may_have_wrapped = possible == whole_numbers_of(value.dtype)

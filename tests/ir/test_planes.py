@@ -7,8 +7,20 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
-from tests.plan.formats import FORMATS, layer_of
-from tests.support.harness import BF16, DEVICE, F16, compiled, launches, meta, of_each_source
+from tests.plan.formats import E4M3, FORMATS, fp8, layer_of, nibbles, scales
+from tests.support.harness import (
+    BF16,
+    DEVICE,
+    F16,
+    assert_accurate,
+    check,
+    compiled,
+    in_float64,
+    launches,
+    meta,
+    of_each_source,
+    randn,
+)
 
 pytestmark = pytest.mark.numerical
 
@@ -56,7 +68,7 @@ def test_each_weight_has_eagers_bits(name):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("name", ["words, high first", "bytes, in halves"])
+@pytest.mark.parametrize("name", ["words, assigned", "bytes, in halves"])
 def test_the_binary_unpacks_in_pairs(name):
     with torch.device("meta"):
         args = meta(16, 4096, dtype=BF16), *FORMATS[name][1](14336, 4096)
@@ -66,6 +78,10 @@ def test_the_binary_unpacks_in_pairs(name):
     assert loop.count("lop3") == weights / 2
     assert "cvt.rn.bf16" not in loop
     assert not kernel.spill_bytes
+
+
+def loads_of_bytes(spec):
+    return [spec.region.tensor_of(each).dtype.name for each in spec.region.accesses].count("uint8")
 
 
 @pytest.mark.parametrize("name", ["bytes, in halves", "bytes, in halves of a group"])
@@ -79,4 +95,28 @@ def test_bytes_that_a_cat_reads_twice_are_loaded_once(name):
                 compiled(layer_of(name), dynamic=False)(x, *tensors), layer_of(name)(x, *tensors)
             )
         [spec] = seen
-        assert [spec.region.tensor_of(x).dtype.name for x in spec.region.accesses].count("uint8") == 1
+        assert loads_of_bytes(spec) == 1
+
+
+def test_so_are_those_of_a_chosen_expert_that_index_a_table():
+    def fn(x, w, chosen, table):
+        picked = w[chosen]
+        return x @ torch.cat([table[(picked & 15).long()], table[(picked >> 4).long()]], -1).mT
+
+    w, chosen = nibbles(3 * 24, 64).view(3, 24, -1).to(DEVICE), torch.tensor([2, 0], device=DEVICE)
+    [spec] = check(fn, randn(2, 1, 64), w, chosen, randn(16))
+    assert loads_of_bytes(spec) == 1
+
+
+def test_a_product_with_scales_for_blocks_keeps_its_order():
+    def fn(x, w, *block_scales):
+        codes = (torch.cat([w & 15, w >> 4], -1).float() - 8).to(E4M3)
+        return torch._scaled_mm(x, codes.t(), *block_scales, out_dtype=BF16)
+
+    args = [each.to(DEVICE) for each in (fp8(16, 512), nibbles(256, 512), scales(16, 4), scales(4, 2))]
+    with launches() as seen:
+        got = compiled(fn)(*args)
+    assert loads_of_bytes(*seen)
+    x, w, *block_scales = args
+    exact = in_float64(torch._scaled_mm, (x, torch.cat([w & 15, w >> 4], -1).t() - 8.0, *block_scales))
+    assert_accurate(got, exact.to(BF16), exact)

@@ -49,6 +49,13 @@ def assigned(dtype, w, scale, zero):
     return in_groups(codes, scale, zero, dtype)
 
 
+def assigned_from_words(dtype, w, scale):
+    codes = torch.zeros(len(w), 8 * w.shape[1], dtype=torch.int32, device=w.device)
+    for i in range(8):
+        codes[:, i::8] = (w >> 4 * i) & 15
+    return ((codes - 8).to(torch.int8).to(dtype).view(len(w), -1, GROUP) * scale[..., None]).flatten(1)
+
+
 def down_the_columns(dtype, w, scale, zeros):
     """Eight along K in a word of a [K / 8, N] matrix, with zeros that are packed along N."""
     codes = ((w[:, None] >> shifts(w)[:, None]) & 15).reshape(-1, GROUP, w.shape[1])
@@ -131,6 +138,7 @@ FORMATS = {
         ),
         lambda n, k: (words(n, k), *of_groups(n, k)),
     ),
+    "words, assigned": (assigned_from_words, lambda n, k: (words(n, k), bf16_scales(n, k // GROUP))),
     "words as bytes": (
         lambda dtype, w, *rest: in_groups(
             torch.stack([(b := w.view(torch.uint8)) & 15, b >> 4], -1), *rest, dtype

@@ -82,7 +82,9 @@ def _ancestors(anchor: Node, base: Node, fusion: Fusion) -> set[Node]:
 def _read_through(node: Node, reads: dict[Node, Reads]) -> Reads:
     """What computing a node reads, given those before it that are computed too."""
     through: Reads = {}
-    for source in [arguments(node)["src"]] if op_name(node) == "copy" else tensor_inputs(node):
+    sources = [arguments(node)["src"]] if op_name(node) == "copy" else list(tensor_inputs(node))
+    # The indices of whole rows are next to nothing, and must not tip a comparison.
+    for source in sources[:1] if _gathers_rows(node) else sources:
         whole = source if is_tensor(source) else source.all_input_nodes[0]  # A split stands for its source.
         share = min(element_count(node) / max(element_count(whole), 1), 1) if is_tensor(node) else 1
         for stored, count in reads.get(source, {whole: size_bytes(whole)}).items():
