@@ -126,7 +126,7 @@ class Translator:
         names = symbols_in(named) if self._subscripts else ()
         return tuple(position for name, position in self._subscripts.items() if name in names)
 
-    def _picked(self, picks: Node, at: Index, mask: Mask) -> tuple[int, Mask]:
+    def _index_from(self, picks: Node, at: Index, mask: Mask) -> tuple[int, Mask]:
         """One of a tensor of indices, and where it has to be in range. Eager checks even those not used."""
         mask = mask if self.space.unproved(map(Within, at, self.sizes.shape(picks))) else ()
         return self.scalars.cast(self.value(picks, at, mask), INT64), mask
@@ -151,7 +151,7 @@ class Translator:
             index = (ZERO, index[-1])
         else:
             source, dim, picks, at = named["self"], named["dim"] % len(index), named["index"], index
-        picked, used = self._picked(picks, at, mask)
+        picked, used = self._index_from(picks, at, mask)
         name = self._subscript(picked, self.sizes.shape(source)[dim], at, used)
         return self.value(source, (*index[:dim], name, *index[dim + 1 :]), mask)
 
@@ -165,7 +165,7 @@ class Translator:
         for dim, each in picks.items():
             broadcast = Broadcast(self.sizes.shape(each), self.sizes.shape(node)[first:last])
             at, extent = broadcast.backward(self.space, index[first:last]), self.sizes.shape(source)[dim]
-            picked, used = self._picked(each, at, mask)
+            picked, used = self._index_from(each, at, mask)
             known = as_index(self.scalars.values, picked, self.space)
             is_known = known is not None and self.space.holds(Within(known, extent))
             chosen.append(known if is_known else self._wrapping_subscript(picked, extent, at, used))
