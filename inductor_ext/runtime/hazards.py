@@ -10,11 +10,10 @@ global memory, and before it exits, or the kernel after it could overtake the on
 """
 
 import re
-import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from triton import knobs
+from inductor_ext.runtime.toolchain import sass_of
 
 OVERWRITES_REGISTERS = "an instruction overwrites registers that a wgmma is still reading"
 REFILLS_A_STAGE = "a load overwrites a tile in shared memory that a wgmma is still reading"
@@ -41,27 +40,23 @@ _MUST_WAIT = re.compile(
 State = TypeVar("State")
 
 
-def fault_of(compiled: Any, cubin: str) -> str | None:
+def fault_of(compiled: Any) -> str | None:
     """What is wrong with a compiled kernel, if anything."""
-    ptx, is_dependent = compiled.asm["ptx"], compiled.metadata.launch_pdl
-    has_wgmma = "wgmma.mma_async" in ptx
+    ptx = compiled.asm["ptx"]
     if _is_too_shallow(compiled.asm.get("ttgir", "")):
         return TOO_SHALLOW
-    if not (has_wgmma or is_dependent):
-        return None
+    has_wgmma = "wgmma.mma_async" in ptx
     if has_wgmma and _refills_a_stage(compiled):
         return REFILLS_A_STAGE
-    command = [knobs.nvidia.nvdisasm.path, "--print-code", cubin]
-    sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    if is_dependent and runs_ahead(sass):
+    if compiled.metadata.launch_pdl and runs_ahead(compiled):
         return RUNS_AHEAD
-    fault = fault_in_sass(sass, ptx) if has_wgmma else None
+    fault = fault_in_sass(sass_of(compiled), ptx) if has_wgmma else None
     # Triton's sanitiser adds calls, beside which ptxas serialises. Such a binary need not be fast.
     return None if fault == SERIALISED and compiled.metadata.instrumentation_mode else fault
 
 
-def runs_ahead(sass: str) -> bool:
-    states = _walk(sass, False, lambda waited, instruction: waited or instruction.startswith(_WAITS_FOR_GRID))
+def runs_ahead(compiled: Any) -> bool:
+    states = _walk(sass_of(compiled), False, lambda waited, step: waited or step.startswith(_WAITS_FOR_GRID))
     return any(_MUST_WAIT.match(instruction) for instruction, waited in states if not waited)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from triton import knobs
 
 from inductor_ext.runtime.hazards import fault_of
+from inductor_ext.runtime.toolchain import cubin_of
 from schedules.units import round_up
 
 OUT_OF_TENSOR_MEMORY = "its accumulators do not fit in Blackwell's tensor memory"
@@ -31,13 +32,12 @@ def read_resources(compiled: Any) -> Resources:
             _number(rf"\.{key}:\s*(\d+)", text) for key in ("vgpr_count", "vgpr_spill_count")
         )
         return Resources(text, compiled.metadata.shared, registers, 4 * spilled)
-    cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
-    ptx, usage = compiled.asm["ptx"], _usage(cubin)
+    ptx, usage = compiled.asm["ptx"], _usage(cubin_of(compiled))
     # Some library functions, such as sin, keep a small array on the stack. That is not a spill.
     declared = sum(round_up(int(size), 8) for size in re.findall(r"__local_depot\d+\[(\d+)\]", ptx))
     spill_bytes = max(_number(r"STACK:(\d+)", usage) - declared, 0)
     registers = _number(r"REG:(\d+)", usage)
-    fault = fault_of(compiled, cubin)
+    fault = fault_of(compiled)
     if (compiled.metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
         fault = OUT_OF_TENSOR_MEMORY
     return Resources(ptx, compiled.metadata.shared, registers, spill_bytes, fault)

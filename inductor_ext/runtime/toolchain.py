@@ -3,8 +3,11 @@
 import contextlib
 import hashlib
 import linecache
+import subprocess
 import threading
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -13,7 +16,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language import str_to_ty
-from triton.runtime.cache import FileCacheManager
+from triton.runtime.cache import FileCacheManager, get_cache_manager
 
 from inductor_ext.emit.source import Parameter, Source
 from schedules.target import Chip
@@ -95,3 +98,27 @@ def compile_source(source: Source, chip: Chip) -> Any:
             **({"launch_pdl": True} if source.dependent else {}),
         },
     )
+
+
+def cubin_of(compiled: Any) -> str:
+    """Its path in Triton's cache."""
+    return next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+
+
+def sass_of(compiled: Any) -> str:
+    """nvdisasm takes longer to start than a small kernel takes to compile, so its text is cached too.
+
+    The compression's checksum tells a damaged file, in which no hazard would be found.
+    """
+    cache, name = (
+        get_cache_manager(compiled.hash),
+        f"{hashlib.sha256(compiled.asm['cubin']).hexdigest()}.sass.z",
+    )
+    if path := cache.get_file(name):
+        with contextlib.suppress(zlib.error):
+            return zlib.decompress(Path(path).read_bytes()).decode()
+    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin_of(compiled)]
+    sass = subprocess.run(command, capture_output=True, check=True).stdout
+    with contextlib.suppress(OSError):  # A cache that is full of kernels may be read-only.
+        cache.put(zlib.compress(sass), name)
+    return sass.decode()

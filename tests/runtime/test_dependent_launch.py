@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ import inductor_ext
 from inductor_ext import explain, pipeline
 from inductor_ext.runtime.hazards import RUNS_AHEAD
 from inductor_ext.runtime.resources import read_resources
-from inductor_ext.runtime.toolchain import compile_source
+from inductor_ext.runtime.toolchain import compile_source, cubin_of, sass_of
 from tests.ir.test_tma import gated, projection, query_and_key
 from tests.support.by_hand import H100
 from tests.support.forms import form_inputs
@@ -87,6 +88,18 @@ def test_the_check_rejects_a_load_above_the_wait(edit):
         assert edited.fault == RUNS_AHEAD
         with pytest.raises(inductor_ext.SyncError, match="does not wait for the kernel before"):
             inductor_ext.check(kernel, edit(kernel.source))
+
+
+@pytest.mark.core
+def test_the_sass_is_cached_and_a_damaged_copy_is_replaced():
+    [kernel] = explain(lambda x: x.sum(-1), (meta(24, 528),)).kernels
+    compiled = compile_source(kernel._launch[0], H100.chip)
+    with mock.patch("subprocess.run", side_effect=AssertionError):
+        sass = sass_of(compiled)
+    [saved] = Path(cubin_of(compiled)).parent.glob("*.sass.z")
+    saved.write_bytes(b"")
+    assert "ACQBULK" in sass
+    assert sass_of(compiled) == sass
 
 
 def test_a_binary_that_runs_ahead_is_built_again_as_a_plain_launch():
