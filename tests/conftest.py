@@ -1,3 +1,4 @@
+import contextlib
 import os
 from unittest import mock
 
@@ -12,12 +13,22 @@ import triton
 
 import inductor_ext  # noqa: F401  (registers the backend in a checkout that is not installed)
 from inductor_ext.measure.worker import Link
+from tests.support.harness import waits_taken_on_trust
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch._dynamo.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def disassembles_only_where_it_tells(request):
+    """Core tests that compile at real sizes read where each binary waits."""
+    marked = request.node.get_closest_marker
+    is_read = torch.cuda.is_available() or (marked("core") and not marked("numerical"))
+    with contextlib.nullcontext() if is_read else waits_taken_on_trust():
+        yield
 
 
 def pytest_runtest_setup(item):

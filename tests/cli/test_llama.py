@@ -11,7 +11,6 @@ def toy():
     return llama.build(config, DEVICE), torch.randint(config.vocabulary, (1, 128), device=DEVICE)
 
 
-@pytest.mark.core
 @pytest.mark.numerical
 def test_with_claim_all_every_linear_layer_and_attention_of_the_toy_runs_in_our_kernels():
     model, tokens = toy()
@@ -36,6 +35,7 @@ def test_by_default_q_k_v_gate_and_up_of_each_of_the_toys_layers_run_in_our_kern
 
 
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_the_toy_in_gluon():
     model, tokens = toy()
     with languages() as seen:

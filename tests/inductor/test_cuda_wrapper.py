@@ -102,7 +102,13 @@ def test_a_constant_tensor_reaches_our_kernel():
     assert kinds(accurate(with_a_constant, options=ALL))[-1] == "ours"
 
 
-@pytest.mark.parametrize("grad", [pytest.param(False, marks=pytest.mark.core), True])
+WITH_AND_WITHOUT_GRADIENTS = [
+    pytest.param(False, marks=pytest.mark.core),
+    pytest.param(True, marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize("grad", WITH_AND_WITHOUT_GRADIENTS)
 def test_inductors_stride_padding_stops_at_our_kernels(grad):
     def padded(run):
         return [shape for shape, strides in run.allocations if len(shape) == 2 and strides[0] > shape[1]]
@@ -114,7 +120,7 @@ def test_inductors_stride_padding_stops_at_our_kernels(grad):
     assert [output.stride() for output in outputs] == [output.stride() for output in eagers]
 
 
-@pytest.mark.parametrize("grad", [pytest.param(False, marks=pytest.mark.core), True])
+@pytest.mark.parametrize("grad", WITH_AND_WITHOUT_GRADIENTS)
 def test_peak_memory_is_no_higher_than_inductors(grad):
     ours, stock = accurate(mlp_stack, 4, grad, options=ALL), accurate(mlp_stack, 4, grad, backend="inductor")
     assert "extern" not in kinds(ours)

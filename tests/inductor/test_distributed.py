@@ -85,7 +85,9 @@ def training_step(rank, parallelise):
     return [sum(len(spec.region.dots) for spec in specs) for specs in (seen[:forward], seen[forward:])]
 
 
-@pytest.mark.parametrize("parallelise", [data_parallel, fully_sharded, tensor_parallel])
+@pytest.mark.parametrize(
+    "parallelise", [pytest.param(data_parallel, marks=pytest.mark.slow), fully_sharded, tensor_parallel]
+)
 def test_a_training_step_matches_one_process_with_every_product_ours(on_ranks, parallelise):
     assert on_ranks(training_step, parallelise) == [[2, 4]] * RANKS
 

@@ -44,6 +44,7 @@ def layer(x, w):
     return (x @ w).relu()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo refuses a call while another thread traces")
 def test_threads_compile_and_call_at_once():
     functions = [layer, lambda x, w: (x @ w).tanh(), lambda x, w: x.softmax(-1)]
     shared, start = compiled(lambda x, w: (x @ w).abs()), threading.Barrier(len(functions))

@@ -65,6 +65,7 @@ def die_while_compiling():
         compile_and_check()
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_while_compiling_leaves_a_usable_cache(tmp_path):
     with pytest.raises(BrokenProcessPool):
         in_a_process(tmp_path, die_while_compiling)
@@ -83,6 +84,7 @@ def compile_with_a_read_only_cache():
     return [str(each.message) for each in said if "Permission denied" in str(each.message)]
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_is_named_once_and_inductor_takes_over(tmp_path):
     [message] = in_a_process(tmp_path, compile_with_a_read_only_cache)
     assert "Inductor compiles the whole graph instead" in message

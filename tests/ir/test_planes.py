@@ -87,13 +87,11 @@ def loads_of_bytes(spec):
 @pytest.mark.parametrize("name", ["bytes, in halves", "bytes, in halves of a group"])
 def test_bytes_that_a_cat_reads_twice_are_loaded_once(name):
     tensors = [each.to(DEVICE) for each in FORMATS[name][1](40, 192)]
-    picks = torch.eye(192, dtype=BF16, device=DEVICE)
-    # Many rows take wgmma, which has no planes.
-    for x in (picks[::13], picks.repeat(3, 1)):
+    picks = torch.eye(192, dtype=BF16, device=DEVICE)[::13]
+    for target in ("h100", "mi300x"):  # With planes and without.
         with launches() as seen:
-            assert torch.equal(
-                compiled(layer_of(name), dynamic=False)(x, *tensors), layer_of(name)(x, *tensors)
-            )
+            got = compiled(layer_of(name), simulate=target)(picks, *tensors)
+        assert torch.equal(got, layer_of(name)(picks, *tensors))
         [spec] = seen
         assert loads_of_bytes(spec) == 1
 

@@ -17,12 +17,9 @@ CHECKED = {
     "T5": ["inference"],
     "Whisper": ["inference", "training"],
 }
+IN_CI = {("LLaMA", "inference-autocast"), ("Qwen3", "inference"), ("GPT-2", "training-autocast")}
 CASES = [
-    pytest.param(
-        name,
-        mode,
-        marks=[pytest.mark.slow] * (name in ("Whisper", "ViT") or (name, mode) == ("BERT", "training")),
-    )
+    pytest.param(name, mode, marks=[pytest.mark.slow] * ((name, mode) not in IN_CI))
     for name in ARCHITECTURES
     for mode in CHECKED[name]
 ]

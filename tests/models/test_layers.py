@@ -71,7 +71,7 @@ def test_a_layer_with_layer_norm_and_a_plain_mlp_takes_at_most_seven():
     assert 0 < launches_of_a_layer(functools.partial(prefill, gpt2, dtype=BF16), "faster") <= 7
 
 
-@pytest.mark.parametrize(("claim", "most"), [("all", 7), ("faster", 7)])
+@pytest.mark.parametrize(("claim", "most"), [pytest.param("all", 7, marks=pytest.mark.slow), ("faster", 7)])
 def test_the_launches_of_a_layer_that_decodes_a_token(claim, most):
     assert 0 < launches_of_a_layer(decode, claim) <= most
 

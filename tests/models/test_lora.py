@@ -55,6 +55,7 @@ def test_twenty_steps_follow_eager(capsys, monkeypatch):
 @pytest.mark.numerical
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+@pytest.mark.slow
 def test_gradients_with_dropout_and_checkpointing_on_every_layer():
     """Under `fallback_random`, Inductor draws eager's random numbers."""
     model = adapted(SMALL, 1, target_modules="all-linear", lora_dropout=0.25, init_lora_weights=False)

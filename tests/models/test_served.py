@@ -8,7 +8,16 @@ import torch
 import transformers
 
 from inductor_ext import explain
-from tests.support.harness import BF16, DEVICE, assert_accurate, compiled, launches, meta, randn
+from tests.support.harness import (
+    BF16,
+    DEVICE,
+    assert_accurate,
+    compiled,
+    has_row_scales,
+    launches,
+    meta,
+    randn,
+)
 
 CONFIGS = {
     "int8 weights": lambda q: q.Int8WeightOnlyConfig(),
@@ -37,7 +46,7 @@ def assert_cheaper_than_inductor(report):
 
 
 @pytest.mark.numerical
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[has_row_scales] * ("by row" in x)) for x in CONFIGS])
 @torch.no_grad()
 def test_torchao_loses_no_more_than_in_eager(name):
     (original, model), x = quantised(name, 64, 96, DEVICE), randn(32, 64, dtype=BF16)

@@ -9,7 +9,17 @@ import torch.nn.functional as F
 from inductor_ext import explain
 from inductor_ext.measure import served
 from tests.plan.formats import E4M3, E5M2, fp8, scales
-from tests.support.harness import BF16, DEVICE, F32, assert_accurate, compiled, in_float64, launches, randn
+from tests.support.harness import (
+    BF16,
+    DEVICE,
+    F32,
+    assert_accurate,
+    compiled,
+    has_row_scales,
+    in_float64,
+    launches,
+    randn,
+)
 
 pytestmark = pytest.mark.numerical
 
@@ -41,7 +51,7 @@ def test_it_is_the_scaled_product(a_scales, b_scales, a_dtype, fast):
     assert_accurate(got, torch.mul(*exact.to(BF16).chunk(2, -1)), in_float64(fn, args))
 
 
-@pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="this torch lacks it")
+@has_row_scales
 def test_the_functional_spelling():
     def fn(x, w, sx, sw):
         return F.silu(F.scaled_mm(x, w.t(), sx, F.ScalingType.RowWise, sw, F.ScalingType.RowWise))
@@ -58,6 +68,7 @@ def quantised(x):
     return (x / scale).clamp(-448, 448).to(E4M3), scale
 
 
+@has_row_scales
 def test_quantising_joins_the_kernel_before():
     def fn(x, gain, w, sw):
         codes, scale = quantised(F.rms_norm(x, gain.shape, gain))

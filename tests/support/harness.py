@@ -20,6 +20,9 @@ F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 keeps_round_trips = pytest.mark.skipif(
     torch.__version__ < "2.14", reason="Inductor may drop a cast to 16 bits and back before our pass runs"
 )
+has_row_scales = pytest.mark.skipif(
+    torch.__version__ < "2.14" and DEVICE == "cpu", reason="eager has no FP8 product with row scales here"
+)
 
 
 def randn(*shape, dtype=F16, std=1.0):
@@ -70,6 +73,11 @@ def of_each_source(field):
     starts = {name: noting(getattr(kernel, name)) for name in ("simulate", "device_launch")}
     with mock.patch.multiple(kernel, _REMEMBERED_LAUNCHES=0, **starts):
         yield seen
+
+
+def waits_taken_on_trust():
+    """Reading where a binary waits doubles its build time, and the simulator checks that in the text."""
+    return mock.patch("inductor_ext.runtime.hazards.runs_ahead", return_value=False)
 
 
 def in_float64(fn, args):

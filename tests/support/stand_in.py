@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.kernel import Kernel
 from tests.support import stand_in_device
-from tests.support.harness import in_float64
+from tests.support.harness import in_float64, waits_taken_on_trust
 from tests.support.stand_in_device import GPU_NAME
 from tests.support.stand_in_process import Process
 from tests.support.stand_in_recording import RECORDER, recording
@@ -76,7 +76,8 @@ def on_device(function, args, kwargs):
     stand_in_device.install()
     torch._dynamo.reset()
     torch.manual_seed(0)
-    return function(*args, **kwargs)
+    with waits_taken_on_trust():
+        return function(*args, **kwargs)
 
 
 def _run(build, args, backend, settings):

@@ -56,7 +56,7 @@ def rows_with_infinities():
         (lambda peak: peak.masked_fill(peak.isinf(), 0), True),
         (lambda peak: peak.abs().log(), False),
         (lambda peak: -peak, False),
-        (lambda peak: peak.half().clamp(max=3).float(), False),
+        pytest.param(lambda peak: peak.half().clamp(max=3).float(), False, marks=keeps_round_trips),
     ],
 )
 @pytest.mark.parametrize("claim", ["faster", "all"])
