@@ -13,6 +13,8 @@ from torch.fx import Node
 from inductor_ext.region.candidate import hint
 
 LOOKUPS = ("embedding", "gather", "index")
+SIZE_QUERIES = ("sym_size", "sym_stride")
+"""They read none of a tensor's elements."""
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 """The namespaces of ops that communicate."""
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.nodes import arguments, fake, is_tensor, op_name
+from inductor_ext.fx.nodes import SIZE_QUERIES, arguments, fake, is_tensor, op_name
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.views import final_readers
 
@@ -30,7 +30,7 @@ def scatter_of(node: Node, sizes: Sizes) -> Scatter | None:
         return None
     destination, values = named["self"], named["values"]
     picks = [(dim, each) for dim, each in enumerate(named["indices"]) if each is not None]
-    others = [user for user in destination.users if user is not node and op_name(user) != "sym_size"]
+    others = [user for user in destination.users if user is not node and op_name(user) not in SIZE_QUERIES]
     copied_back = (
         len(others) == 1 and op_name(others[0]) == "copy_" and others[0].args[:2] == (destination, node)
     )

@@ -62,7 +62,7 @@ class Fusion:
         self._epochs |= dict.fromkeys(nodes, next(self._unused_epochs))
 
     def together(self, anchor: Node, node: Node) -> bool:
-        """Work does not move across a write to memory or a collective, or between scopes such as streams."""
+        """Work moves across nothing that orders it, such as a write, nor between scopes such as streams."""
         same_epoch = self._epochs.get(node) == self._epochs[anchor]
         return same_epoch and (node.meta.get("custom") or {}) == (anchor.meta.get("custom") or {})
 
@@ -149,7 +149,12 @@ class Fusion:
 
 
 def _orders_work(node: Node) -> bool:
-    """Work that moved across a collective, or its wait, would no longer overlap with the communication."""
+    """Work that moved across a collective, or its wait, would no longer overlap with the communication.
+
+    A size that depends on data is unknown to whatever is launched before it.
+    """
+    if node.meta.get("unbacked_bindings"):
+        return True
     target = node.target
     is_op = isinstance(target, torch._ops.OpOverload)
     return is_op and (target._schema.is_mutable or target.namespace in COLLECTIVES)  # type: ignore[union-attr]

@@ -13,9 +13,11 @@ from inductor_ext.plan.matmuls.split import split_products
 from inductor_ext.plan.matmuls.upright import turn_upright
 from inductor_ext.plan.reductions.claims import take_reductions
 from inductor_ext.plan.sharing import share_inputs
+from inductor_ext.plan.sizes import calculate_sizes
 from inductor_ext.plan.workspace import Workspace
 
 PASSES: list[Callable[[Workspace], None]] = [
+    calculate_sizes,
     take_attention,
     take_heads,
     turn_upright,

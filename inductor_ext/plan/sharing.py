@@ -7,7 +7,7 @@ from torch.fx import Node, map_arg
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import MATMUL_OPS, operands_of
-from inductor_ext.fx.nodes import fake, op_name
+from inductor_ext.fx.nodes import SIZE_QUERIES, fake, op_name
 from inductor_ext.plan.calls import is_attention
 from inductor_ext.plan.fusion import Fusion
 from inductor_ext.plan.surgery import Surgeon
@@ -53,7 +53,7 @@ def _is_attention(node: Node) -> bool:
 def _store(node: Node, fusion: Fusion, surgeon: Surgeon) -> None:
     """Inductor would compute a cheap tensor again, in a launch, for each library call that reads it."""
     strides = [surgeon.size(stride, node, [node]) for stride in fake(node).stride()]
-    readers = [user for user in node.users if op_name(user) not in ("sym_size", "sym_stride")]
+    readers = [user for user in node.users if op_name(user) not in SIZE_QUERIES]
     if all(stride < min(readers) for stride in strides if isinstance(stride, Node)):
         stored = surgeon.call(
             node, torch.ops.prims.inductor_force_stride_order.default, node, strides, like=node

@@ -91,25 +91,34 @@ class Surgeon:
         latest = max([anchor, *tensors])
         if (known := self._size_nodes.get(expr)) and not known._erased and known < latest:
             return known
-        for tensor in (*tensors, *self.graph.find_nodes(op="placeholder")):
+        with contextlib.suppress(Unsupported):
+            return self._calculated(expr, anchor, tensors)
+        for tensor in (*self.graph.find_nodes(op="placeholder"), *tensors):
             if isinstance(value := fake(tensor), torch.Tensor):
                 aten = torch.ops.aten
                 for query, sizes in ((aten.sym_size.int, value.shape), (aten.sym_stride.int, value.stride())):
                     for dim, size in enumerate(sizes):
                         if isinstance(size, torch.SymInt) and size.node.expr == expr:
                             return self.call(tensor, query, tensor, dim)
+        raise Unsupported(f"the size {expr} cannot be computed from the graph's values")
+
+    def _calculated(self, expr: Expr, anchor: Node, tensors: Sequence[Node]) -> int | Node:
+        """Arithmetic on other sizes comes first, since asking a tensor keeps that tensor in memory."""
         if not (combine := _SIZE_OPERATORS.get(type(expr).__name__)):
-            raise Unsupported(f"the size {expr} cannot be computed from the graph's values")
+            raise Unsupported(f"no operator calculates {expr}")
         first = next(iter(self.graph.nodes))
-        parts = (self._size(arg, anchor, tensors) for arg in expr.args)
+        parts = [self._size(arg, anchor, tensors) for arg in expr.args]
         return functools.reduce(lambda x, y: self.call(first, combine, x, y), parts)
 
-    def ask_earlier(self, query: Node, before: Node) -> None:
-        """Take a size from what exists before some node, so that the tensor that was asked can go."""
-        earlier = self.size(fake(query), before, before.all_input_nodes)
+    def ask_earlier(self, query: Node) -> None:
+        """Take a size from what exists before the tensor that was asked, so that this tensor can go."""
+        [asked], size = query.all_input_nodes, fake(query)
+        earlier = self.size(size, asked, ())
         for user in list(query.users):
             user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: earlier if x is query else x)
         self.graph.erase_node(query)
+        if isinstance(earlier, Node):
+            self._size_nodes[size.node.expr] = earlier
 
     def launch(self, anchor: Node, candidate: Candidate, spec: op.Spec) -> list[Node]:
         """Insert a region where its anchor is, or after its last input. Returns its outputs.

@@ -34,8 +34,6 @@ def take_heads(workspace: Workspace) -> None:
         with workspace.attempt():
             try:
                 if head.readers and not head.obstacles:
-                    for query in head.size_queries:
-                        workspace.surgeon.ask_earlier(query, node)
                     (_in_one_kernel if is_saved_head else _spare)(head, workspace)
             except Unsupported as reason:
                 workspace.missed[node] = "reduction", str(reason)

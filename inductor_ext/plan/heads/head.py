@@ -6,7 +6,15 @@ import operator
 from torch.fx import Node
 
 from inductor_ext.fx.matmuls import operands_of
-from inductor_ext.fx.nodes import arguments, fake, is_of_the_backward_pass, is_tensor, op_name, tensor_inputs
+from inductor_ext.fx.nodes import (
+    SIZE_QUERIES,
+    arguments,
+    fake,
+    is_of_the_backward_pass,
+    is_tensor,
+    op_name,
+    tensor_inputs,
+)
 from inductor_ext.fx.pointwise import FILLS
 from inductor_ext.fx.reductions import is_reduction, reduced_dims
 from inductor_ext.fx.views import view_source
@@ -48,8 +56,6 @@ class Head:
         """Each op that leaves less than that, or multiplies it in the backward pass, with its member."""
         self.obstacles: list[Node] = []
         """Whatever else reads a member, and so needs it whole."""
-        self.size_queries: list[Node] = []
-        """They read none of a member's elements."""
         self.feeds_a_layer = False
         self._grow()
 
@@ -59,9 +65,9 @@ class Head:
             node = heapq.heappop(pending)
             sources = [source for source in tensor_inputs(node) if source in self.members]
             is_usable = self._fusion.together(self.root, node) and len(self.members) < MOST_NODES
-            if op_name(node) == "sym_size":
-                self.size_queries.append(node)
-            elif is_usable and len(sources) == 1 and self._is_a_reader(node, *sources):
+            if op_name(node) in SIZE_QUERIES:
+                continue
+            if is_usable and len(sources) == 1 and self._is_a_reader(node, *sources):
                 self.readers[node] = sources[0]
             elif is_usable and (frame := self._frame(node, sources)):
                 self.members[node] = frame

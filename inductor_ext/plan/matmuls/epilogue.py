@@ -34,6 +34,7 @@ from inductor_ext.region.index import (
 from schedules.units import next_power_of_two
 
 _MOST_REPEATS = 16
+_ORDERED = "a write to memory, a collective, a size from data or the option skip lies between them"
 
 
 class Epilogue(Placements):
@@ -77,7 +78,7 @@ class Epilogue(Placements):
             if not room:
                 self._refused[node] = "the kernel has as many ops as it may"
             elif not fusion.together(first, node):
-                self._refused[node] = "a write to memory, a collective or the option skip lies between them"
+                self._refused[node] = _ORDERED
             elif not (placement := self._place(node)):
                 self._refused[node] = self._why_unplaced(node)
             elif not self._can_read_sides(node):
