@@ -37,8 +37,11 @@ def _aligned_library_us(problem: Matmul, target: Target) -> float:
 def _speed_share(problem: Matmul, target: Target, main_loop: MainLoop) -> float:
     """It slides from the memory-bound share to the compute-bound one, so that no size sits on a cliff."""
     rates = target.rates
-    shares = {"pointers": rates.pointers_speed_share, "tma": rates.tma_speed_share}
-    compute_share = shares.get(main_loop, rates.ring_speed_share)
+    compute_share = {
+        "pointers": rates.pointers_speed_share,
+        "tma": rates.tma_speed_share,
+        "ring": rates.ring_speed_share,
+    }[main_loop]
     weight = compute_boundness(problem, target)
     return (1 - weight) * rates.streaming_speed_share + weight * compute_share
 
