@@ -40,6 +40,12 @@ def quantised(name, width, hidden, device):
     return original, model
 
 
+@pytest.fixture
+def signed_activations(uncached, monkeypatch):
+    """On a CPU with VNNI, torchao shifts int8 activations to uint8. On a GPU it never does."""
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: False)
+
+
 def assert_cheaper_than_inductor(report):
     assert report.totals.launches < report.inductors_totals.launches
     assert report.totals.moved_bytes <= report.inductors_totals.moved_bytes
@@ -47,6 +53,7 @@ def assert_cheaper_than_inductor(report):
 
 @pytest.mark.numerical
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[has_row_scales] * ("by row" in x)) for x in CONFIGS])
+@pytest.mark.usefixtures("signed_activations")
 @torch.no_grad()
 def test_torchao_loses_no_more_than_in_eager(name):
     (original, model), x = quantised(name, 64, 96, DEVICE), randn(32, 64, dtype=BF16)

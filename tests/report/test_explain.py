@@ -54,6 +54,14 @@ def test_an_unsupported_matmul_says_why():
     assert declined.reason == "a product of float64 is not supported"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="_int_mm takes only int8")
+def test_unsigned_activations_are_not_taken_for_signed_ones():
+    a, b = torch.empty(32, 64, dtype=torch.uint8), torch.empty(64, 96, dtype=torch.int8)
+    report = explain(torch._int_mm, (a, b), options={"claim": "all"})
+    assert not report.kernels
+    assert [each.reason for each in report.declined] == ["a product of uint8 is not supported"]
+
+
 @pytest.mark.core
 def test_nothing_runs_or_changes_across_a_graph_break():
     linear, counter, x = torch.nn.Linear(32, 32), torch.zeros(1), torch.randn(8, 32)
