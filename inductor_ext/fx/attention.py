@@ -12,6 +12,7 @@ from typing import cast
 import torch
 from sympy import Expr, Symbol
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import operands_of, uses_tf32
@@ -64,6 +65,12 @@ class Attention:
         if self.is_fused:
             return cast(list[Node], list(self.first.args[:3]))
         return [*operands_of(self.first), operands_of(self.result)[self.values_side]]
+
+    def require_sizes_agree(self) -> None:
+        """Tracing does not check this of a fused op."""
+        _, keys, values = map(fake, self.operands)
+        if self.is_fused and guard_or_false(keys.shape[-2] != values.shape[-2]):
+            raise Unsupported("its keys and values differ in number")
 
     def oriented(self, index: Index) -> Index:
         """From (..., query, column) to the order of the second product's own dimensions, and back."""

@@ -5,6 +5,7 @@ from typing import cast
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.nodes import arguments, fake, op_name
@@ -67,6 +68,16 @@ def operand_dtype(node: Node) -> DType:
     if a != b and not {a, b} <= set(FLOAT8S):
         raise Unsupported("the operands' dtypes differ")
     return a
+
+
+def require_sizes_agree(node: Node) -> None:
+    """Tracing does not check this of a scaled product. Declined, it gets torch's own error."""
+    a, b = map(fake, operands_of(node))
+    if guard_or_false(a.shape[-1] != b.shape[-2]):
+        raise Unsupported("the operands' depths differ")
+    bias = arguments(node)["bias"] if matmul_op(node).is_scaled else None
+    if bias and guard_or_false(fake(bias).numel() != b.shape[-1]):
+        raise Unsupported("its bias does not have one element for each column")
 
 
 def scales_of(node: Node) -> list[Node]:

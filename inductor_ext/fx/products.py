@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from sympy import Expr, Integer, Symbol
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import matmul_op, offsets_of, operands_of, scales_of, uses_tf32
@@ -19,7 +20,7 @@ from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.translator import Translator
 from inductor_ext.fx.views import Reshape, final_readers
 from inductor_ext.region.dtypes import FLOAT32, INT64, dtype_of
-from inductor_ext.region.index import ONE, ZERO, Index, Mask, Space, Within, ceiling, expand, product
+from inductor_ext.region.index import ONE, ZERO, Index, Mask, Space, Within, expand, product
 from inductor_ext.region.notation import evaluate
 from inductor_ext.region.values import Dot, Group, Inside, Load, Swap
 from inductor_ext.transforms.rewrites import is_same_along
@@ -147,18 +148,25 @@ class ProductTranslator(Translator):
         return functools.reduce(functools.partial(self.scalars.apply, "mul"), scales, total)
 
     def _scale_at(self, scale: Node, operand: Node, index: Index) -> int:
-        """Along each dimension there is one scale, one for each element, or one for each block."""
-        counts, extents = self.sizes.shape(scale), self.sizes.shape(operand)
-        if all(count == 1 for count in counts):
+        """Along each dimension there is one scale, one for each element, or one for each block.
+
+        Tracing has already guarded on which it is.
+        """
+        counts, extents = fake(scale).shape, fake(operand).shape
+        if guard_or_false(fake(scale).numel() == 1):
             return self.value(scale, (ZERO,) * len(counts))
         if len(counts) != len(extents):
             raise Unsupported("its scales do not have two dimensions")
         at = []
         for i, count, extent in zip(index, counts, extents, strict=True):
-            if count not in (1, extent, ceiling(extent, PROMOTED_DEPTH)):
+            if guard_or_false(count == 1):
+                at.append(ZERO)
+            elif guard_or_false(count == extent):
+                at.append(i)
+            elif guard_or_false(count == (extent + PROMOTED_DEPTH - 1) // PROMOTED_DEPTH):
+                at.append(self.space.divmod(i, Integer(PROMOTED_DEPTH))[0])
+            else:
                 raise Unsupported(f"{count} scales are not known to cover {extent} elements")
-            block = self.space.divmod(i, Integer(PROMOTED_DEPTH))[0]
-            at.append(ZERO if count == 1 else i if count == extent else block)
         return self.value(scale, tuple(at))
 
     def _group(self, anchor: Node) -> Index:

@@ -258,6 +258,11 @@ def test_near_misses_stay_right(fn):
     assert_accurate(got, fn(*args), in_float64(fn, args))
 
 
+def test_keys_and_values_that_differ_in_number_are_declined():
+    report = explain(F.scaled_dot_product_attention, [meta(1, 2, rows, 32) for rows in (16, 16, 24)])
+    assert [each.reason for each in report.declined] == ["its keys and values differ in number"]
+
+
 def test_a_gradient_and_dropout_are_declined_with_that_reason():
     def reasons(fn, *args):
         report = explain(fn, args, options=OPTIONS)

@@ -1,5 +1,6 @@
 """`torch._scaled_mm`, with its scales, its epilogue, and the quantising before it."""
 
+import math
 import re
 
 import pytest
@@ -49,6 +50,30 @@ def test_it_is_the_scaled_product(a_scales, b_scales, a_dtype, fast):
     assert all(dot.promoted != fast for dot in spec.region.dots.values())
     exact = in_float64(torch._scaled_mm, args)  # On the CPU, eager has no scales for blocks.
     assert_accurate(got, torch.mul(*exact.to(BF16).chunk(2, -1)), in_float64(fn, args))
+
+
+def test_blocks_follow_dynamic_sizes():
+    def fn(a, b, sa, sb):
+        return torch._scaled_mm(a, b, sa, sb, out_dtype=BF16).relu()
+
+    run = compiled(fn, dynamic=True)
+    for m, n, k in ((20, 144, 272), (33, 272, 512)):
+        depths, columns = math.ceil(k / 128), math.ceil(n / 128)
+        args = [x.to(DEVICE) for x in (fp8(m, k), fp8(n, k).t(), scales(m, depths), scales(depths, columns))]
+        with launches() as seen:
+            got = run(*args)
+        assert [spec.region.kind for spec in seen] == ["matmul"]
+        exact = in_float64(fn, args)
+        assert_accurate(got, exact.to(BF16), exact)
+
+
+@pytest.mark.parametrize(("depth", "biases"), [(48, 32), (64, 16), (64, 48)])
+def test_sizes_that_disagree_are_left_to_torch_to_refuse(depth, biases):
+    args = [x.to(DEVICE) for x in (fp8(16, 64), fp8(32, depth).t(), scales(), scales())]
+    run = compiled(lambda *args: torch._scaled_mm(*args, out_dtype=BF16).relu())
+    with launches() as seen, pytest.raises(RuntimeError):
+        run(*args, randn(biases, dtype=BF16))
+    assert not seen
 
 
 @has_row_scales

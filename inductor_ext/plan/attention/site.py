@@ -37,6 +37,7 @@ class AttentionSite:
 
     def __init__(self, attention: Attention, fusion: Fusion, group: int = 1) -> None:
         """The rows are the queries of `group` neighbouring heads, one query after another."""
+        attention.require_sizes_agree()
         self.attention, self._fusion, self._group, self._sizes = attention, fusion, group, Sizes()
         space, result = self._space(), attention.result
         self._epilogue = Epilogue([result], self._index(space), space, self._sizes, fusion, plain=True)

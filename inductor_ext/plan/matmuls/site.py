@@ -7,7 +7,13 @@ from sympy import Expr, Integer, Symbol
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.matmuls import is_plain_product, offsets_of, operand_dtype, operands_of
+from inductor_ext.fx.matmuls import (
+    is_plain_product,
+    offsets_of,
+    operand_dtype,
+    operands_of,
+    require_sizes_agree,
+)
 from inductor_ext.fx.nodes import fake, op_name
 from inductor_ext.fx.placement import BATCH, GROUP, K, M, N
 from inductor_ext.fx.pointwise import is_pointwise
@@ -38,6 +44,8 @@ class MatmulSite:
     def __init__(self, anchors: Sequence[Node], fusion: Fusion, plain: bool = False) -> None:
         """The anchors are in graph order. A `plain` site's epilogue is only elementwise."""
         self.anchors, self._fusion, self._sizes = anchors, fusion, Sizes()
+        for anchor in anchors:
+            require_sizes_agree(anchor)
         thin, dtypes = thin_among(anchors), {anchor: operand_dtype(anchor) for anchor in anchors}
         *_, self.anchor = deep = [anchor for anchor in anchors if anchor not in thin] or anchors
         if len({dtypes[anchor] for anchor in deep}) > 1 or len(set(map(self._sizes.shape, anchors))) > 1:
