@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.fuzz.layers import FLOATS, Layers, Unsuitable, require
+from tests.fuzz.reference import EveryProduct
 
 _HEADER = """\
 import torch
@@ -51,7 +52,7 @@ class _Value:
 
 
 def generate(seed):
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), EveryProduct():
         torch.manual_seed(seed)
         return _Writer(random.Random(seed)).source()
 
@@ -69,6 +70,7 @@ class _Writer(Layers):
         self.n = self.pick(_VARYING)
         self.sizes = [self.n, self.n + self.pick((1, 2, 8, 24))] if self.dynamic else [self.n]
         self.overlap = None
+        self.claims = ("all", "all", "faster")
         self.scope = {"n": self.n}
         exec(_HEADER, self.scope)
         self.inputs, self.lines, self.values = [], [], []
@@ -336,7 +338,7 @@ class _Writer(Layers):
         lines = [
             _HEADER + f"SIZES, DYNAMIC, GRADIENTS = {sizes}, {self.dynamic}, {self.gradients}",
             f"OVERLAP = {self.overlap}",
-            f"CLAIM = {self.pick(('all', 'all', 'faster'))!r}\n\n",
+            f"CLAIM = {self.pick(self.claims)!r}\n\n",
             "def inputs(n):\n    return [",
             *(f"        {text},  # x{position}" for position, text in enumerate(self.inputs)),
             f"    ]\n\n\ndef program({arguments}):",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from inductor_ext.errors import BuildWarning
-from inductor_ext.measure.accuracy import Float64Products
+from tests.fuzz.reference import EveryProduct
 from tests.support import stand_in
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
@@ -65,7 +65,7 @@ def _outcome(source, backend, options):
         warnings.simplefilter("error", BuildWarning)
         for call in calls:
             try:
-                with Float64Products():
+                with EveryProduct():
                     eager, exact = _call(scope["program"], scope, *call), _call(wide["program"], wide, *call)
             except (RuntimeError, IndexError, ValueError):
                 continue  # The program was written for its first size, and need not hold for another.

@@ -5,6 +5,7 @@ import math
 import torch
 
 FLOATS = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}
+_BLOCK = 128
 
 
 class Unsuitable(Exception):
@@ -113,9 +114,13 @@ class Layers:
     def fp8_product(self, x):
         """Only inputs are FP8. A rounding to it would make a small difference a large one."""
         require(len(x.shape) == 2 and x.dtype in FLOATS and all(x.shape) and not self.gradients)
-        m, n, k = x.shape[0], self.pick((16, 32, 80)), self.pick((16, 64, 272))
+        m, n, k = x.shape[0], self.pick((16, 32, 80, 144)), self.pick((16, 64, 256, 272))
         a, b = (self.input((rows, k), torch.float8_e4m3fn, plain=True) for rows in (m, n))
         shapes = self.pick((((), ()), ((m, 1), (1, n))))
+        if k > _BLOCK and self.chance(0.6):
+            depths, columns = (math.ceil(each / _BLOCK) for each in (k, n))
+            shapes = (m, depths), (depths, self.pick((columns, n)))
+            self.claims = ("all",)  # Left to Inductor, it could not run on a CPU.
         scales = ", ".join(f"{self.input(shape, torch.float32, plain=True, scale=0.25)}" for shape in shapes)
         a, b = (f"{each}.to(E4M3)" for each in (a, b))
         product = (
