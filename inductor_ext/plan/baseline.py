@@ -147,7 +147,6 @@ class Boundary:
             return Unfused()
         moved_bytes = (problem.fused.read_bytes + problem.fused.write_bytes) * problem.product_elements
         moved_bytes += sum(map(size_bytes, anchors))
-        launches = int(any(map(is_reduction, self.members)))
         if (
             computed
             and all(map(inductor_would_inline, self.readers))
@@ -155,10 +154,23 @@ class Boundary:
         ):
             # The epilogue would be part of its readers' kernel, and never stored.
             moved_bytes = max(moved_bytes - 2 * sum(map(size_bytes, self.outputs)), 0)
-            launches += self._feeds_a_norm_of_ours()
+            launches = int(self._feeds_a_norm_of_ours())
         else:
-            launches += max(len(set(map(element_count, computed))), 1)
+            launches = max(len(set(map(element_count, computed))), 1)
+        if any(map(is_reduction, self.members)):
+            launches = self._launches_with_a_reduction(computed, anchors[0], launches)
         return Unfused(launches, moved_bytes)
+
+    def _launches_with_a_reduction(self, computed: Sequence[Node], anchor: Node, pointwise: int) -> int:
+        """A reduction's kernel does the `pointwise` launches' work too, unless that joins columns anew.
+
+        Where an op that we leave would be in that kernel, Inductor launches it all the same.
+        """
+        if "cat" in map(op_name, self.members):
+            return 1 + pointwise
+        whole = (node for node in computed if element_count(node) == element_count(anchor))
+        left = (user for node in whole for user in final_readers(node.users) if user not in self.members)
+        return int(not any(map(_is_inductors_pointwise, left)))
 
     def _feeds_a_norm_of_ours(self) -> bool:
         """Whether Inductor would put the epilogue in a norm that our next matmul can absorb."""

@@ -101,6 +101,13 @@ def test_large_layers_get_it_by_price(fn, target):
     assert kernel.grid[0] == target_named(target).chip.multiprocessors
 
 
+def test_a_rotary_embedding_stays_fused_where_it_needs_a_narrower_tile():
+    report = explain(
+        query_and_key, form_inputs(meta, 4096, 2048, 64), target="b200", options={"claim": "all"}
+    )
+    assert report.totals.launches == len(report.kernels) == 1
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(4096, 14336, 4096), (8192, 4096, 4096), (4096, 28672, 8192)])
 def test_a_gated_layer_is_one_kernel_at_any_large_size(m, n, k):
     args = (meta(*shape, dtype=BF16) for shape in ((m, k), (n, k), (n, k)))

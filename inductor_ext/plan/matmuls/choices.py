@@ -79,7 +79,13 @@ class Chooser:
                 except (Unsupported, NothingFits):
                     if site.epilogue.is_plain and len(site.anchors) == 1 and not prologue:
                         raise
-        return max(choices, key=lambda choice: choice.saved_us + self._partners_worth_us(choice))
+        return max(choices, key=self._worth_us)
+
+    def _worth_us(self, choice: Choice) -> float:
+        """Where all is taken, a fuller epilogue wins a close call: it spares Inductor a launch."""
+        is_fuller = self._takes_all and not choice.sites[-1].epilogue.is_plain
+        allowance_us = NOISE_SHARE * choice.plan.predicted_us if is_fuller else 0
+        return choice.saved_us + allowance_us + self._partners_worth_us(choice)
 
     def _partners_worth_us(self, choice: Choice) -> float:
         """Where a partner would be ours anyway, it is spared a launch of its own, which may be a loss."""
