@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -129,13 +130,31 @@ def _decoding(model: Model, network: Any, prompt: Mapping[str, Any], transformer
         raise BadInput(
             f"--step decode needs a decoder with a language-model head, and {model.name} is not one"
         )
-    config, (batch, tokens) = network.config.get_text_config(), prompt["input_ids"].shape
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    cache = transformers.StaticCache(config=config, max_cache_len=tokens)
-    cache.early_initialization(batch, heads, width, network.dtype, network.device)
-    token = prompt["input_ids"][:, :1].clone()
-    return Workload(network, (), {"input_ids": token, "past_key_values": cache, "use_cache": True})
+    config, tokens = network.config.get_text_config(), prompt["input_ids"]
+    cache = transformers.StaticCache(config=config, max_cache_len=tokens.shape[1])
+    inputs = {"input_ids": tokens[:, :1].clone(), "past_key_values": cache, "use_cache": True}
+    keys, values = _first_cached(network, inputs, cache)
+    for layer in (each for each in cache.layers if isinstance(each, transformers.StaticLayer)):
+        layer.lazy_initialization(keys, values)
+    return Workload(network, (), inputs)
+
+
+class _CacheReached(Exception):
+    """Ends a call early. Its arguments are the keys and the values."""
+
+
+def _first_cached(network: Any, inputs: Mapping[str, Any], cache: Any) -> tuple[torch.Tensor, ...]:
+    """What the first layer puts in the cache, whose shapes a configuration does not always tell."""
+
+    def stop(keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        raise _CacheReached(keys, values)
+
+    try:
+        with torch.no_grad(), mock.patch.object(cache, "update", stop):
+            network(**inputs)
+    except _CacheReached as reached:
+        return reached.args
+    raise BadInput(f"--step decode needs a cache of keys and values, and {type(network).__name__} fills none")
 
 
 def _training(workload: Workload) -> Workload:

@@ -76,7 +76,9 @@ def fused_attention_with_dropout() -> Iterator[None]:
         is_causal: bool = False,
         **more: Any,
     ) -> Tensor:
-        if not (dropout_p and query.is_cpu and query.ndim == 4 and query.shape[-1] == value.shape[-1]):
+        fits = query.is_cpu and query.ndim == 4 and query.shape[-1] == value.shape[-1]
+        learns_its_mask = attn_mask is not None and attn_mask.requires_grad
+        if not (dropout_p and fits) or learns_its_mask:
             return op._op_dk(composite, query, key, value, attn_mask, dropout_p, is_causal, **more)
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
@@ -88,8 +90,11 @@ def fused_attention_with_dropout() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def cuda_autocast_on_cpu(on_use: Callable[[], None]) -> Iterator[None]:
-    """`autocast("cuda")`, whether it is in force already or is yet to be made, applies to CPU tensors."""
+def cuda_autocast_on_cpu(on_use: Callable[[bool], None]) -> Iterator[None]:
+    """`autocast("cuda")`, whether it is in force already or is yet to be made, applies to CPU tensors.
+
+    `on_use` is told whether each is enabled.
+    """
     initialise, cuda_dtype = torch.autocast.__init__, torch.get_autocast_dtype("cuda")
 
     @functools.wraps(initialise)
@@ -97,8 +102,7 @@ def cuda_autocast_on_cpu(on_use: Callable[[], None]) -> Iterator[None]:
         if device_type == "cuda":
             device_type, dtype = "cpu", dtype or cuda_dtype
             initialise(self, device_type, dtype, *args, **kwargs)
-            if self._enabled:
-                on_use()
+            on_use(self._enabled)
         else:
             initialise(self, device_type, dtype, *args, **kwargs)
 

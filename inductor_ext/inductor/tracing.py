@@ -11,13 +11,12 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import CodeType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._dynamo import pgo
+from torch._dynamo import convert_frame, pgo
 from torch._dynamo.eval_frame import reset_code
 from torch._dynamo.utils import counters
 from torch._guards import CompileContext, TracingContext
@@ -36,10 +35,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from inductor_ext.fx.matmuls import MATMUL_OPS
 from inductor_ext.fx.nodes import module_path, source_line, users_line
 from inductor_ext.inductor import pretence
-from inductor_ext.inductor.graph_pass import take_regions, warn_of_unmatched
+from inductor_ext.inductor.graph_pass import RegionPass, take_regions, warn_of_unmatched
 from inductor_ext.inductor.joint_pass import as_inductor_would_have_it, with_joint_passes
 from inductor_ext.inductor.ledger import Ledger
-from inductor_ext.inductor.settings import split_settings, users_passes
+from inductor_ext.inductor.optimizers import Optimizers
+from inductor_ext.inductor.settings import lacks_python_wrapper, split_settings, users_passes
 from inductor_ext.inductor.wrappers import WITHOUT_A_DEVICE, Runnable, Unscheduled, Wrapper, layout_of
 from inductor_ext.plan.calls import step_of_node
 from inductor_ext.plan.declined import Declined, operands_described
@@ -94,6 +94,7 @@ def trace(
             tracer.mode,
             # Dynamo remembers the sizes that it sees, and would make the user's later compile dynamic.
             mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
+            mock.patch.object(convert_frame, "input_codes", tracer.frames),
             torch._functorch.config.patch(enable_autograd_cache=False),
             torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit),
         ):
@@ -140,12 +141,24 @@ class _Watched(FakeTensorMode):
 class _Tracer:
     def __init__(self, target: Target, options: Mapping[str, Any] | None) -> None:
         self.options, patches = split_settings(None, options)
+        if any(isinstance(each, RegionPass) for each in users_passes(patches)):
+            raise ValueError(
+                "the settings of inductor_config are in force, so Inductor's side would run our kernels too; "
+                "give explain the options themselves"
+            )
         self.result, self.mode = Trace(Ledger(target), Ledger(target)), _Watched(self._note_eager)
         self.skipped: set[str] = set()
         self.last_break = ""
         self._target = target
-        self._patches = with_joint_passes(patches, self.options, lambda device: target) | WITHOUT_A_DEVICE
-        self._frames: list[CodeType] = []
+        self._stands_aside = lacks_python_wrapper(patches)
+        if self._stands_aside:
+            self._note(f"every graph is left to Inductor: {self._stands_aside}")
+        else:
+            patches = with_joint_passes(patches, self.options, lambda device: target)
+        self._patches = patches | WITHOUT_A_DEVICE
+        self.frames = convert_frame.Tracker()
+        """The code that Dynamo has compiled for us, or has given up on."""
+        self._optimizers = Optimizers()
         self._earlier_breaks = _breaks_so_far()
         self._leaves: dict[int, Tensor] = {}
         if any(patches.get(key) for key in ("max_autotune", "max_autotune_gemm")):
@@ -155,11 +168,17 @@ class _Tracer:
         if text not in self.result.notes:
             self.result.notes.append(text)
 
-    def note_autocast(self) -> None:
-        self._note(
-            "autocast follows the CPU's list of ops, so a softmax, a norm or a sum that a GPU would widen to "
-            "float32 may be shown in 16 bits"
-        )
+    def note_autocast(self, is_on: bool) -> None:
+        if is_on:
+            self._note(
+                "autocast follows the CPU's list of ops, so a softmax, a norm or a sum that a GPU would "
+                "widen to float32 may be shown in 16 bits"
+            )
+        elif not torch.cuda.is_available():
+            self._note(
+                "an autocast('cuda') is off; without a GPU torch turns off one that was made before explain "
+                "was called, such as a decorator, so to see its effect write it as a with block"
+            )
 
     def note_other_breaks(self) -> None:
         """A break inside a loop ends no graph, since Dynamo gives the whole function up."""
@@ -168,7 +187,6 @@ class _Tracer:
             self._note(f"graph break ({_first_line(causes[0])}); TORCH_LOGS=graph_breaks says where")
 
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        self._frames.append(TracingContext.get().traced_code[0])
         ending: Any = module.compile_subgraph_reason
         if ending.graph_break and "backward" not in ending.reason:
             self.last_break = users_line(ending.user_stack)
@@ -196,7 +214,8 @@ class _Tracer:
             their_inputs, _ = pretence.moved_to_cuda(untouched, inputs)
             inputs, constants = pretence.moved_to_cuda(module, inputs)
             has_a_head = any(IS_HEAD in node.meta for node in module.graph.nodes)
-            ours = self._schedule(module, inputs, settings, our_pass)
+            passes = [] if self._stands_aside else [our_pass]
+            ours = self._schedule(module, inputs, settings, *passes)
             # AOTAutograd takes the strides of a graph's outputs from one compile only.
             with TracingContext.report_output_strides():
                 inductors = (
@@ -209,6 +228,10 @@ class _Tracer:
             self._leaves.update({id(x): x for x in arguments if _is_real(x)})
             arguments += constants
             with self.mode.unwatched():
+                # Dynamo makes some optimizers' state while it traces, outside any graph.
+                for tensor in filter(_is_real, self._optimizers.new_state()):
+                    self.result.ours.allocate(tensor)
+                    self.result.inductors.allocate(tensor)
                 results = self._run(ours, inductors, arguments, devices)
             for step in only_ours:
                 self.result.inductors.strike(step)
@@ -236,10 +259,15 @@ class _Tracer:
                 raise
             cause = _first_line(str(error))
         else:
-            if not any(map(_reads_values, module.graph.nodes)):
+            graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+            if not any(_reads_values(node) for graph in graphs for node in graph.nodes):
+                if module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+                    self._note("the totals follow torch.cond's true branch; the kernels are those of both")
                 return wrapper
-            cause = "what it runs depends on a tensor's values"
-        self._note(f"Inductor's plan for a graph is unknown, so each of its ops counts as a launch ({cause})")
+            cause = "what it runs depends on a tensor's values; a loop's body counts once"
+        self._note(
+            f"Inductor's plan for a graph is unknown, so its launches are estimated from its ops ({cause})"
+        )
         return Unscheduled(module.graph)
 
     def _run(
@@ -280,9 +308,10 @@ class _Tracer:
             self.result.declined.append(replace(left, **details))
 
     def forget(self) -> None:
-        """Remove our compiled frames, which count against the recompile limit, and any fake gradients."""
-        for code in self._frames:
+        """Undo what would affect the user's later calls: Dynamo's record of frames, and fake state."""
+        for code in filter(None, (reference() for reference in self.frames.seen)):
             reset_code(code)
+        self._optimizers.restore()
         seen_eagerly = self.mode.fake_tensor_converter.meta_converter.describer.lookup_tensor
         for tensor in (*seen_eagerly, *self._leaves.values()):
             if tensor.is_leaf and isinstance(tensor.grad, FakeTensor):
@@ -329,4 +358,4 @@ def _device_of(output: Any) -> torch.device:
 
 def _reads_values(node: Any) -> bool:
     has_unknown_sizes = bool(node.meta.get("unbacked_bindings"))
-    return has_unknown_sizes or getattr(node.target, "__name__", "") in ("cond", "while_loop")
+    return has_unknown_sizes or node.target is torch.ops.higher_order.while_loop

@@ -8,6 +8,8 @@ import collections
 import contextlib
 import functools
 import math
+import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -23,11 +25,13 @@ from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch.fx import Graph, GraphModule, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from inductor_ext.fx.nodes import fake
+from inductor_ext.fx.pointwise import is_pointwise
+from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.inductor.ledger import Ledger
 from inductor_ext.kernel import Kernel
 from inductor_ext.plan.calls import Step
@@ -46,6 +50,7 @@ WITHOUT_A_DEVICE = {
 }
 """Inductor's settings under which it times nothing, and caches nothing."""
 _META = torch.device("meta")
+_LOOP_OVER_A_ROW = re.compile(r"^ *for r0_offset in ", re.MULTILINE)
 
 Number = Callable[[Any], int]
 """Gives the value of a symbolic size."""
@@ -75,10 +80,10 @@ class Wrapper:
     def _instead_of_compiling(self) -> Iterator[None]:
         define = TritonScheduling.define_kernel
 
-        def defined(scheduling: Any, *args: Any, **kwargs: Any) -> str:
-            name = define(scheduling, *args, **kwargs)
+        def defined(scheduling: Any, source: str, *args: Any, **kwargs: Any) -> str:
+            name = define(scheduling, source, *args, **kwargs)
             self._shape_env = V.graph.sizevars.shape_env
-            self._steps.setdefault(name, _step_of(name, V.graph.scheduler.current_node, self._target))
+            self._steps.setdefault(name, _step_of(name, source, V.graph.scheduler.current_node, self._target))
             return name
 
         def triton_kernel(compiler: Any, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +150,10 @@ class Wrapper:
 
 
 class Unscheduled:
-    """In place of a wrapper that cannot be written or followed: a launch for each of a graph's ops."""
+    """In place of a wrapper that cannot be written or followed: a launch for each of a graph's ops.
+
+    Those that Inductor would surely fuse are left out, or its side would look far slower than it is.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -157,10 +165,20 @@ class Unscheduled:
             values[node] = tree_map_only(Tensor, functools.partial(layout_of, device=_META), fake(node))
             if node.target is op.LAUNCH:
                 ledger.ours.append((op.loads(args[0]), tuple(map(hint, args[2]))))
-            elif isinstance(node.target, torch._ops.OpOverload) and not node.target.is_view:
+                for tensor in values[node]:
+                    ledger.allocate(tensor)
+            elif isinstance(node.target, torch._ops.OpOverload) and not _fuses_into_readers(node):
                 ledger.note_call(node.target, args, kwargs, values[node])
+            elif node.op == "get_attr":
+                inner = operator.attrgetter(node.target)(self._graph.owning_module)
+                if isinstance(inner, GraphModule):
+                    Unscheduled(inner.graph).run([], ledger)
         arguments.clear()
-        return tree_map_only(torch.SymInt, hint, list(args[0]))
+        return tree_map_only(torch.SymInt, hint, args[0])
+
+
+def _fuses_into_readers(node: Node) -> bool:
+    return is_pointwise(node) and all(is_pointwise(each) or is_reduction(each) for each in node.users)
 
 
 class _Noting(TorchDispatchMode):
@@ -170,6 +188,8 @@ class _Noting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """A call that is given its output needs no running, and may have no kernel for meta tensors."""
+        if func is torch.ops.aten._local_scalar_dense.default:
+            return True  # The wrapper asks which branch of a `torch.cond` to take.
         kwargs = kwargs or {}
         result = kwargs["out"] if "out" in kwargs else func(*args, **kwargs)
         self._ledger.note_call(func, args, kwargs, result)
@@ -190,28 +210,31 @@ def _reinterpreted(tensor: Tensor, shape: Sequence[int], strides: Sequence[int],
     )
 
 
-def _step_of(name: str, node: Any, target: Target) -> Callable[[Number], Step]:
+def _step_of(name: str, source: str, node: Any, target: Target) -> Callable[[Number], Step]:
     """One of the scheduler's fused nodes. Its reductions are priced by the model that prices ours."""
-    buffers, is_template = list(_touched(node)), node.is_template()
+    (reads, writes), is_template = _touched(node), node.is_template()
+    passes = max(len(_LOOP_OVER_A_ROW.findall(source)), 1)
     reduced_shape = node.group[1] if node.is_reduction() and not is_template else None
 
     def at(number: Number) -> Step:
-        moved_bytes = sum(min(number(count), number(whole)) * size for count, whole, size in buffers)
+        read_bytes, written_bytes = (
+            sum(min(number(count), number(whole)) * size for count, whole, size in buffers)
+            for buffers in (reads, writes)
+        )
+        moved_bytes = read_bytes + written_bytes
         us = streaming_us(moved_bytes, target)
         if reduced_shape:
             rows, columns = (max(number(extent), 1) for extent in reduced_shape)
-            read_bytes = max(round(moved_bytes / (rows * columns)), 1)
-            us = max(
-                us,
-                reduction.predict_us(reduction.Reduction(rows, columns, read_bytes=read_bytes), None, target),
-            )
+            read, written = (round(each / (rows * columns)) for each in (read_bytes, written_bytes))
+            problem = reduction.Reduction(rows, columns, max(read, 1), written, passes=passes)
+            us = max(us, reduction.predict_us(problem, None, target))
         return Step(name, moved_bytes, us, is_priced=not is_template)
 
     return at
 
 
-def _touched(node: Any) -> Iterator[tuple[sympy.Expr, sympy.Expr, int]]:
-    """For each buffer that is read or written: the accesses, its elements, and the bytes of one.
+def _touched(node: Any) -> Iterator[list[tuple[sympy.Expr, sympy.Expr, int]]]:
+    """The buffers that are read, and then those written: each one's accesses, elements and item size.
 
     Inductor's own figure counts the whole of a table that a fused node only picks rows from.
     """
@@ -224,5 +247,6 @@ def _touched(node: Any) -> Iterator[tuple[sympy.Expr, sympy.Expr, int]]:
         counts = collections.defaultdict[str, sympy.Expr](int)
         for access in (each for each in accesses if isinstance(each, MemoryDep)):
             counts[access.name] += math.prod(access.size) if access.is_indirect() else access.get_numel()
-        for name, count in counts.items():
-            yield count, graph.get_numel(name), graph.get_dtype(name).itemsize
+        yield [
+            (count, graph.get_numel(name), graph.get_dtype(name).itemsize) for name, count in counts.items()
+        ]

@@ -131,7 +131,7 @@ def _parsed(path: Path, content: bytes) -> Profile | None:
         problems += [f"forms.{name} has no traits" for name, x in profile.forms.items() if not x.traits]
     except pydantic.ValidationError as error:
         problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         problems = [str(error)]
     if problems:
         _refuse(path, f"is damaged ({problems[0]})")

@@ -101,6 +101,15 @@ def test_a_decoding_step_writes_into_a_static_cache(tmp_path):
     assert report["notes"] == []
 
 
+def test_the_cache_takes_the_shapes_that_the_model_gives_it(tmp_path):
+    """Latent attention caches keys and values of different widths."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "q_lora_rank": 32, "kv_lora_rank": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "vocab_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config | sizes | heads | {"num_hidden_layers": 1}))
+    assert explained(tmp_path, str(tmp_path), "--step", "decode", "--tokens", "32")["kernels"]
+
+
 @pytest.mark.parametrize("model", [[str(CONFIGS / "llama"), "--tokens", "8"], [f"{EXAMPLES}:small"]])
 def test_a_training_step_has_a_backward_pass(tmp_path, model):
     report = explained(tmp_path, *model, "--step", "train")

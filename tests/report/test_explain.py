@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.async_compile import AsyncCompile
 
-from inductor_ext import explain
+from inductor_ext import explain, inductor_config
 from tests.support.harness import check, launches, meta, randn, weight
 
 ALL = {"claim": "all"}
@@ -118,6 +118,7 @@ def test_explaining_many_shapes_leaves_a_later_compile_alone():
     [
         (lambda: explain(layer, meta(2, 2)), r"such as \(x,\), not a Tensor"),
         (lambda: explain(layer, (), target="v100"), "unknown target 'v100'"),
+        (lambda: explain(layer, (), options=inductor_config()), "give explain the options themselves"),
         (lambda: explain(layer, (), options={"clam": "all"}), "did you mean 'claim'"),
         (lambda: explain(lambda x: x if x.sum() > 0 else -x, (torch.ones(2),)), "reads a tensor's values"),
     ],

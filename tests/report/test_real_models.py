@@ -147,3 +147,55 @@ def test_a_rejected_schedule_is_marked():
     assert "shared memory" in first["rejected"]
     assert second["rejected"] is None
     assert "<td>rejected</td>" in report.to_html()
+
+
+def training_step(make_optimizer):
+    layer = torch.nn.Linear(256, 256)
+    optimizer = make_optimizer(layer.parameters())
+
+    def step(x):
+        layer(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, layer
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("make_optimizer", "copies"),
+    [(lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9), 1), (torch.optim.AdamW, 2)],
+    ids=["SGD", "AdamW"],
+)
+def test_an_optimizers_state_is_counted_and_left_as_it_was(make_optimizer, copies):
+    x, weights = torch.ones(4, 256), []
+    for is_explained in (False, True):
+        torch.manual_seed(0)
+        step, layer = training_step(make_optimizer)
+        if is_explained:
+            assert explain(step, (x,)).totals.peak_bytes >= (1 + copies) * layer.weight.nbytes
+        step(x), step(x)
+        weights.append(layer.weight.detach())
+    assert torch.equal(*weights)
+
+
+@pytest.mark.core
+@torch.no_grad()
+def test_a_module_that_dynamo_gives_up_on_does_not_spoil_the_next():
+    explain(torch.nn.LSTM(8, 8), (torch.empty(2, 1, 8),))
+    assert explain(torch.nn.Linear(64, 64).half(), (torch.empty(32, 64).half(),), options=ALL).kernels
+
+
+def test_attention_with_dropout_may_learn_its_mask():
+    def step(q, bias):
+        F.scaled_dot_product_attention(q, q, q, bias, dropout_p=0.1).sum().backward()
+
+    report = explain(step, (meta(2, 4, 32, 16).requires_grad_(), meta(1, 4, 32, 32).requires_grad_()))
+    assert any(each.backward for each in (*report.kernels, *report.declined))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch turns it off only without a GPU")
+@pytest.mark.filterwarnings("ignore:.*Disabling")
+def test_an_autocast_decorator_that_torch_has_turned_off_gets_a_note():
+    report = explain(torch.autocast("cuda")(lambda x: x @ x), (meta(8, 8, dtype=F32),))
+    assert "such as a decorator" in report.notes[0]

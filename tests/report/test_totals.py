@@ -133,3 +133,48 @@ def test_attention_with_dropout_is_fused_as_on_a_gpu():
         return explain(step, [meta(1, 8, 2048, 64).requires_grad_() for _ in range(3)]).totals
 
     assert totals(0.1) == totals(0)
+
+
+@pytest.mark.core
+def test_a_long_row_is_read_twice_on_both_sides():
+    report = explain(lambda x: x.softmax(-1), (meta(4096, 393216, dtype=torch.float32),))
+    assert report.totals.predicted_us == pytest.approx(report.inductors_totals.predicted_us, rel=0.01)
+
+
+@pytest.mark.core
+@torch.no_grad()
+def test_a_cond_counts_its_true_branch():
+    def branch(x, w):
+        return (x @ w).relu()
+
+    def fn(flag, x, w):
+        return torch.cond(flag, branch, lambda x, w: branch(x, w) @ w.t() @ w, (x, w))
+
+    args = meta(512, 128), meta(128, 1024)
+    report, alone = explain(fn, (meta(dtype=torch.bool), *args)), explain(branch, args)
+    assert (report.totals, report.inductors_totals) == (alone.totals, alone.inductors_totals)
+    assert "true branch" in report.notes[0]
+
+
+@torch.no_grad()
+def test_a_loop_counts_its_body_once():
+    def fn(count, x, w):
+        return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, F.gelu(x @ w)), (count, x))
+
+    report = explain(fn, (meta(dtype=torch.int64), meta(512, 128), meta(128, 128)))
+    assert report.inductors_totals.launches == report.totals.launches + 1
+    assert report.totals.peak_bytes >= 2 * 512 * 128
+
+
+def test_a_wrapper_that_we_cannot_launch_from_gains_nothing():
+    report = explain(
+        lambda x, w: (x @ w).relu(), (meta(512, 128), meta(128, 1024)), options={"cpp_wrapper": True}
+    )
+    assert report.totals == report.inductors_totals
+    assert "cpp_wrapper is set" in report.notes[0]
+
+
+def test_a_softmax_after_a_product_spares_inductor_one_launch():
+    report = explain(lambda x, w: (x @ w).softmax(-1), (meta(64, 64), meta(64, 16)))
+    [kernel] = report.kernels
+    assert kernel.inductors_us == pytest.approx(report.inductors_totals.predicted_us, abs=1)

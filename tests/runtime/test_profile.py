@@ -68,6 +68,7 @@ def test_a_file_saved_by_an_editor_with_a_bom_reads_alike(save):
     ("changes", "cause"),
     [
         ({"text": '{"format": 1, "mach'}, "is damaged"),
+        ({"text": "[" * 100_000}, "is damaged"),
         ({"text": "[]"}, "names no format"),
         ({"format": 2}, "the newer format 2"),
         ({"constants": {"launch_us": -1}}, "launch_us: should be greater than 0"),
