@@ -70,12 +70,14 @@ def _streaming(us: float, target: Target) -> cost.Estimate:
     return cost.Estimate(us, "launch" if us <= 2 * target.rates.launch_us else "memory")
 
 
-def _persistent(main_loop: MainLoop, build: Callable[[Frame, Any], Program]) -> Strategy:
+def _persistent(
+    main_loop: MainLoop, build: Callable[[Frame, Any], Program], refusal: Callable[[Region], str | None]
+) -> Strategy:
     def supports(region: Region, sizes: tuple[int, ...], target: Target) -> Support:
         if not within_tma_limits(region, sizes):
             return Support("a tensor is empty, or too large for a descriptor")
         return Support(
-            tma.refusal(region) or persistent.refusal(describe_matmul(region, sizes, True), target, main_loop)
+            refusal(region) or persistent.refusal(describe_matmul(region, sizes, True), target, main_loop)
         )
 
     return Strategy(
@@ -115,7 +117,8 @@ POINTERS = Strategy(
     fitting.shrink,
     fitting.safer,
 )
-TMA, RING = _persistent("tma", tma.build_tma), _persistent("ring", ring.build_ring)
+TMA = _persistent("tma", tma.build_tma, tma.refusal)
+RING = _persistent("ring", ring.build_ring, ring.refusal)
 KEYS = Strategy(
     "keys",
     "attention",

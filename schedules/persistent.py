@@ -115,6 +115,12 @@ def shrink(
         return replace(schedule, tile=replace(tile, stages=tile.stages - 1))
     if tile.block_n // slices > max(problem.narrowest_slice, problem.accumulators * _SLICE_COLUMNS // 2):
         return replace(schedule, epilogue_slices=slices * 2)
+    return _smaller(problem, schedule, target)
+
+
+def _smaller(problem: Matmul, schedule: PersistentSchedule, target: Target) -> PersistentSchedule | None:
+    """The best candidate with a smaller tile."""
+    tile = schedule.tile
     others = candidates(problem, target, "ring" if isinstance(schedule, RingSchedule) else "tma")
     return next((x for x in others if x.tile.block_m * x.tile.block_n < tile.block_m * tile.block_n), None)
 
@@ -122,6 +128,8 @@ def shrink(
 def safer(
     problem: Matmul, schedule: PersistentSchedule, target: Target
 ) -> tuple[Matmul, PersistentSchedule] | None:
-    """After a fault in the binary: finish each tile before the next one starts."""
-    is_tritons = schedule.overlapped and not isinstance(schedule, RingSchedule)
-    return (problem, replace(schedule, overlapped=False)) if is_tritons else None
+    """After a fault in the binary: finish each tile before the next starts. The ring tries a smaller tile."""
+    if not isinstance(schedule, RingSchedule):
+        return (problem, replace(schedule, overlapped=False)) if schedule.overlapped else None
+    smaller = _smaller(problem, schedule, target)
+    return (problem, smaller) if smaller else None

@@ -171,6 +171,18 @@ def test_fused_forms_fit_and_are_synchronised(name):
         inductor_ext.check(kernel)
 
 
+def test_the_ring_tries_another_tile_when_ptxas_serialises_the_first():
+    args = meta(128, 4096), meta(11008, 4096), meta(11008, 4096)
+    [kernel] = explain(FORMS["gated"], args, options=GLUON).kernels
+    assert kernel.language == "gluon"
+
+
+@pytest.mark.parametrize(("head", "language"), [(4, "triton"), (8, "triton"), (16, "gluon")])
+def test_rotary_partners_in_other_threads_are_left_to_triton(head, language):
+    [kernel] = explain(FORMS["rotary"], form_inputs(meta, 131, 64, head), options=GLUON).kernels
+    assert kernel.language == language
+
+
 def test_check_reaches_every_branch():
     [kernel] = explain(qkv, form_inputs(meta, 4096, 2048, 128), options=GLUON).kernels
     waits = [found.span() for found in re.finditer(r"tma\.store_wait\(\d+\)", kernel.source)][:-1]

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from sympy import Expr, Symbol
 
-from inductor_ext.ir import walker
+from inductor_ext.ir import tma, walker
 from inductor_ext.ir.gluon import explicit
 from inductor_ext.ir.gluon.explicit import SLOT, Partition, Ring
 from inductor_ext.ir.partials import Partial
@@ -23,10 +23,21 @@ from inductor_ext.ir.program import Barrier, Bound, MmaLayout, Program, Type, Va
 from inductor_ext.ir.tiles import Frame, Point, Tiles
 from inductor_ext.ir.tiling import MMA_DEPTH_BITS, MatmulTiling, Steps
 from inductor_ext.region.index import Remainder, ceiling, symbol
-from inductor_ext.region.values import Store
+from inductor_ext.region.region import Region
+from inductor_ext.region.values import Store, Swap
 from inductor_ext.transforms.descriptors import Descriptor, describe_access, operand_descriptors
 from inductor_ext.transforms.nest import Branch, Loop, nest_of
 from schedules.persistent import PRODUCER_REGISTERS, RingSchedule
+
+_ACROSS_THREADS = (2, 4)
+"""A thread holds two neighbouring columns of every eight, so partners this far away are another's."""
+
+
+def refusal(region: Region) -> str | None:
+    """Why the ring cannot run a nest, if it cannot."""
+    if any(isinstance(value, Swap) and value.distance in _ACROSS_THREADS for value in region.values):
+        return "it pairs columns that lie in different threads"
+    return tma.refusal(region)
 
 
 def build_ring(frame: Frame, schedule: RingSchedule) -> Program:
