@@ -14,6 +14,7 @@ from inductor_ext.options import Options
 from inductor_ext.plan.attention.shielding import shield, unshield
 from inductor_ext.plan.heads.saving import mark_heads
 from inductor_ext.plan.matmuls.weights import keep_unsaved
+from inductor_ext.plan.order import note_order
 from inductor_ext.plan.workspace import TargetOf
 
 _BEFORE, _AFTER = "joint_custom_pre_pass", "joint_custom_post_pass"
@@ -36,7 +37,9 @@ class JointPass(CustomGraphPass):
         return repr((source_digest(), theirs)) if all(theirs) else None
 
 
-def _choose_what_is_saved(graph: Graph, options: Options) -> None:
+def _annotate(graph: Graph, options: Options) -> None:
+    """Note the order of the ops, and choose what is saved for the backward pass."""
+    note_order(graph)
     mark_heads(graph, options)
     keep_unsaved(graph)
 
@@ -44,7 +47,7 @@ def _choose_what_is_saved(graph: Graph, options: Options) -> None:
 def with_joint_passes(patches: Mapping[str, Any], options: Options, target_of: TargetOf) -> dict[str, Any]:
     ours = {
         _BEFORE: functools.partial(shield, target_of=target_of, options=options),
-        _AFTER: functools.partial(_choose_what_is_saved, options=options),
+        _AFTER: functools.partial(_annotate, options=options),
     }
     return {**patches, **{hook: JointPass(each, users_passes(patches, hook)) for hook, each in ours.items()}}
 

@@ -103,6 +103,40 @@ def test_an_input_may_come_to_overlap_the_destination(options):
 
 
 @pytest.mark.parametrize(
+    "later", [lambda y, x, w: (x @ w.t()).relu(), lambda y, x, w: y + x @ w.t()], ids=["sibling", "partner"]
+)
+def test_a_later_product_does_not_move_ahead_of_the_write(later):
+    def fn(cache, at, x, w):
+        cache.index_copy_(0, at, y := (x @ w).tanh())
+        return later(y, x, w)
+
+    ours, w, at = compiled(fn), weight(256, 256), torch.tensor([1, 0], device=DEVICE)
+    ours(randn(8, 256), at, randn(2, 256), w)
+    expected = randn(8, 256)
+    got = expected.clone()
+    with launches() as seen:
+        result = ours(got, at, got[:2], w)
+    assert seen
+    torch.testing.assert_close(result, fn(expected, at, expected[:2], w), atol=4e-3, rtol=4e-3)
+
+
+def test_products_that_come_before_both_writes_share_a_launch():
+    def fn(keys, values, at, x, w):
+        k, v = x @ w, x @ w.t()
+        keys.index_copy_(0, at, k), values.index_copy_(0, at, v)
+
+    ours, w, at = compiled(fn), weight(256, 256), torch.tensor([1, 0], device=DEVICE)
+    ours(randn(8, 256), randn(8, 256), at, randn(2, 256), w)
+    expected = randn(8, 256), randn(8, 256)
+    got = [each.clone() for each in expected]
+    with launches() as seen:
+        ours(*got, at, got[0][:2], w)
+    fn(*expected, at, expected[0][:2], w)
+    assert len(seen) == 1
+    torch.testing.assert_close(got, expected, atol=4e-3, rtol=4e-3)
+
+
+@pytest.mark.parametrize(
     "read",
     [lambda y, x, w: y @ w + x, lambda y, x, w: (y.float() * x).sum(-1), lambda y, x, w: y.t() @ x],
     ids=["residual", "sum", "operand"],

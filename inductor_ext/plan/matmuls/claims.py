@@ -15,6 +15,7 @@ from inductor_ext.plan.matmuls.choices import NOISE_SHARE, Choice, Chooser
 from inductor_ext.plan.matmuls.library import can_pad, use_padded_operands
 from inductor_ext.plan.matmuls.operands import siblings_of, thin_among
 from inductor_ext.plan.matmuls.padding import padded_copy
+from inductor_ext.plan.order import written_before
 from inductor_ext.plan.pricing import MANY_ROWS
 from inductor_ext.plan.workspace import Decision, Leave, Workspace
 from schedules.matmul import Matmul, NothingFits
@@ -158,11 +159,16 @@ def _copy(workspace: Workspace, anchor: Node, side: int, pad: tuple[bool, bool],
 
 
 def _are_independent(one: Choice, other: Choice) -> bool:
-    """Neither region needs anything that comes from the other, or is read before the other writes."""
+    """Neither region needs anything that comes from the other, and no read moves past the other's write.
+
+    In a later call, what a product reads may overlap what the other writes in place.
+    """
     for first, second in ((one, other), (other, one)):
         writes = [node for site in second.sites for node in site.members if op_name(node) == "index_put"]
         readers = [site.epilogue.before for site in first.sites if site.epilogue.before]
         if writes and readers and min(readers) < max(writes):
+            return False
+        if any(written_before(write, anchor) for write in writes for anchor in first.anchors):
             return False
         needed = {*second.candidate.inputs, *(node for site in second.sites for node in site.members)}
         last = max(needed)

@@ -19,6 +19,7 @@ from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.views import Placement, operand_view, view_source
 from inductor_ext.plan.baseline import cheapest_cut
 from inductor_ext.plan.fusion import Fusion, is_elementwise
+from inductor_ext.plan.order import written_before
 from inductor_ext.region.index import (
     ONE,
     ZERO,
@@ -127,8 +128,9 @@ class Epilogue(Placements):
         if op_name(node) == "cat" and self._fusion.computable(node):
             placed = {source: self.members[source] for source in sources}
             return self._afresh(node, placed) or self._joined(node)
-        # An earlier reader would move past the write, and its other inputs may overlap what is written.
-        scatter = None if self.before else scatter_of(node, self._sizes)
+        # An earlier reader, or a later product, would move past the write, which their inputs may overlap.
+        is_crossed = self.before or any(written_before(node, anchor) for anchor in self._anchors)
+        scatter = None if is_crossed else scatter_of(node, self._sizes)
         return self.members[scatter.values] if scatter and sources == [scatter.values] else None
 
     def _elementwise(self, node: Node, sources: list[Node]) -> Placement | None:
