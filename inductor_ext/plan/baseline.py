@@ -32,11 +32,18 @@ _INLINED_BY_INDUCTOR = {
     "_low_memory_max_pool_with_offsets",
 }
 """Beside pointwise ops and reductions."""
+_OTHER_VIEWS = ("diagonal", "unfold")
+"""Inductor reads through these, and regions do not."""
 
 
 def inductor_would_inline(user: Node) -> bool:
     """Whether Inductor can compute a pointwise operand inside this user, so that it never reaches memory."""
-    return all(_is_inductors_pointwise(each) or is_reduction(each) for each in final_readers([user]))
+    return all(
+        all(map(inductor_would_inline, each.users))
+        if op_name(each) in _OTHER_VIEWS
+        else _is_inductors_pointwise(each) or is_reduction(each)
+        for each in final_readers([user])
+    )
 
 
 def _concatenates(user: Node) -> bool:
@@ -53,11 +60,19 @@ def _is_inductors_pointwise(node: Node) -> bool:
 
 def forced_into_memory(inputs: Iterable[Node]) -> list[Node]:
     """The inputs of a region that Inductor would have computed in passing, and must now store."""
-    return [
-        node
-        for node in inputs
-        if _is_inductors_pointwise(node) and all(map(inductor_would_inline, node.users))
-    ]
+    return [node for node in map(_behind_other_views, inputs) if _is_never_stored(node)]
+
+
+def _is_never_stored(node: Node) -> bool:
+    return _is_inductors_pointwise(node) and all(map(inductor_would_inline, node.users))
+
+
+def _behind_other_views(node: Node) -> Node:
+    while op_name(node) in _OTHER_VIEWS:
+        node = node.all_input_nodes[0]
+        while source := view_source(node):
+            node = source
+    return node
 
 
 def cheapest_cut(members: Sequence[Node], anchors: Iterable[Node]) -> set[Node]:
@@ -122,6 +137,24 @@ class Boundary:
             or (inductor_would_inline(node) and not (is_reduction(node) or self.computable(node)))
         )
         return next(itertools.chain(forced_into_memory(self.inputs), stranded), None)
+
+    def picked_from(self) -> Node | None:
+        """An output that is stored whole, where Inductor would compute only the few elements that are read.
+
+        log_softmax(x)[rows, labels]  ->  Inductor stores each row's statistics, and one element for each
+        """
+        never_stored = filter(_is_never_stored, self.outputs)
+        return next((x for x in never_stored if 2 * self._elements_read(x) < element_count(x)), None)
+
+    def _elements_read(self, node: Node) -> int:
+        """By all its readers outside, through any views."""
+        total = 0
+        for user in node.users:
+            if view_source(user):
+                total += self._elements_read(user)
+            elif user not in self.members:
+                total += element_count(user if op_name(user) in LOOKUPS else node)
+        return total
 
     def added(self) -> Unfused:
         """The work that Inductor gains: copies into a `cat`, and storing what it computed in passing."""

@@ -133,3 +133,24 @@ def test_one_graph_has_a_small_family_of_schedules_for_every_number_of_rows():
     assert tiles[2].block_m == 16
     assert min(tiles[4096].block_m, tiles[4096].block_n) >= 128
     assert len(set(tiles.values())) <= 4
+
+
+POSITIONS, SQUARE = meta(8, dtype=torch.int64), meta(4096, 4096, dtype=BF16)
+ONLY_INDUCTOR_AVOIDS_THE_WORK = {
+    "picked columns": (lambda x, i: x.float().softmax(-1)[:, i], SQUARE, POSITIONS),
+    "gathered": (lambda x, i: x.float().log_softmax(-1).gather(-1, i.expand(4096, 8)), SQUARE, POSITIONS),
+    "a diagonal": (lambda x: x.float().log_softmax(-1).diagonal().mean(), SQUARE),
+    "a product's diagonal": (lambda x: (F.linear(x, x).float() * 2).diagonal().exp(), meta(4096, 64)),
+    "windows": (lambda x: x.unfold(1, 64, 1).amax(-1), meta(1024, 4096)),
+    "computed windows": (lambda x: x.float().unfold(1, 64, 1).amax(-1), meta(1024, 4096)),
+    "all pairs": (lambda x, y: (x[:, None] - y).abs().sum(-1), meta(1024, 128), meta(1024, 128)),
+}
+
+
+@pytest.mark.parametrize("name", ONLY_INDUCTOR_AVOIDS_THE_WORK)
+def test_what_inductor_would_not_store_or_reread_is_left_to_it(name):
+    fn, *args = ONLY_INDUCTOR_AVOIDS_THE_WORK[name]
+    report = explain(fn, args)
+    assert report.declined
+    assert report.totals.moved_bytes <= report.inductors_totals.moved_bytes
+    assert report.totals.predicted_us <= report.inductors_totals.predicted_us

@@ -13,6 +13,7 @@ from inductor_ext.fx.reductions import is_reduction, operand_of, reduced_dims
 from inductor_ext.plan.reductions.site import ReductionSite
 from inductor_ext.plan.workspace import Decision, Leave, Workspace
 from inductor_ext.region.candidate import Candidate, hint
+from inductor_ext.region.values import Load
 from inductor_ext.transforms.online import in_fewest_passes
 from inductor_ext.transforms.rows import rows_of
 from inductor_ext.transforms.splitting import Pieces, in_two_stages, split
@@ -54,7 +55,7 @@ def _decide(workspace: Workspace, anchor: Node, convolves: bool) -> Decision:
         candidate = site.candidate()
     problem, extents = pricing.problem(candidate), candidate.region.extents
     may_lose = workspace.only_if_faster and workspace.wanted.isdisjoint(site.reductions)
-    if may_lose and (reason := _loss(site, candidate, problem, convolves)):
+    if may_lose and (reason := _loss(site, candidate, problem, target, convolves)):
         # Taking a reduction from beside a declined one would split Inductor's kernel in two.
         return Leave(site.reductions, reason)
 
@@ -91,15 +92,31 @@ def _needs_more_blocks(problem: Reduction, target: Target) -> bool:
     )
 
 
-def _loss(site: ReductionSite, candidate: Candidate, problem: Reduction, convolves: bool) -> str | None:
+def _loss(
+    site: ReductionSite, candidate: Candidate, problem: Reduction, target: Target, convolves: bool
+) -> str | None:
     """Why Inductor would do better, if it would."""
     if problem.columns < _UNROLLED_COLUMNS:
         return f"Inductor unrolls a reduction of {problem.columns} into its neighbours"
-    if neighbour := site.boundary(candidate).lost_fusion():
+    boundary = site.boundary(candidate)
+    if neighbour := boundary.lost_fusion():
         return f"Inductor would fuse it with {neighbour.target}, which is not supported"
+    if output := boundary.picked_from():
+        return f"few elements of its {output.target} are read, and Inductor computes only those"
+    if _rereads(candidate, problem, target):
+        return "its rows share their inputs, and a block of ours would read them again for each row"
     if convolves and any(len(tensor.shape) == 4 for tensor in candidate.region.tensors):
         return "Inductor chooses the layout of 4-D tensors in a graph with convolutions"
     return None
+
+
+def _rereads(candidate: Candidate, problem: Reduction, target: Target) -> bool:
+    """Whether most of its time would go on reading memory again, as in distances between all pairs."""
+    if any(isinstance(value, Load) and value.args for value in candidate.region.values):
+        return False  # Rows that are looked up cost Inductor as much.
+    distinct_bytes = sum(hint(fake(node).untyped_storage().nbytes()) for node in candidate.inputs)
+    once_us = streaming_us(distinct_bytes + problem.rows * problem.columns * problem.write_bytes, target)
+    return streaming_us(problem.rows * problem.columns * problem.read_bytes, target) > 2 * once_us
 
 
 @dataclass(frozen=True)
