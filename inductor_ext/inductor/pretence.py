@@ -31,6 +31,7 @@ from triton.backends.compiler import GPUTarget
 from schedules.target import Chip
 
 CUDA = torch.device("cuda", 0)
+_RNG_STATE_BYTES = 16
 _NEAREST_CAPABILITY = 90
 """For a chip that is not NVIDIA's, since this torch may be built for CUDA."""
 
@@ -146,6 +147,7 @@ def believing_in(chip: Chip) -> Iterator[None]:
     answers = {
         (torch.cuda, "get_device_properties"): properties,
         (torch.cuda, "current_device"): 0,
+        (torch.cuda, "get_rng_state"): torch.zeros(_RNG_STATE_BYTES, dtype=torch.uint8),
         (CudaInterface, "get_device_properties"): properties,
         (CudaInterface.Worker, "get_device_properties"): properties,
         (CudaInterface, "is_available"): True,

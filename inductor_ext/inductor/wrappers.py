@@ -50,6 +50,11 @@ WITHOUT_A_DEVICE = {
 }
 """Inductor's settings under which it times nothing, and caches nothing."""
 _META = torch.device("meta")
+_WITHOUT_RNG_STATE: dict[str, Any] = {
+    "run_and_save_rng_state": lambda op, *args, **kwargs: (torch.empty(0, device=_META), op(*args, **kwargs)),
+    "run_with_rng_state": lambda state, op, *args, **kwargs: op(*args, **kwargs),
+}
+"""Checkpointing replays a random op from its generator's state, and meta tensors have no generator."""
 _LOOP_OVER_A_ROW = re.compile(r"^ *for r0_offset in ", re.MULTILINE)
 
 Number = Callable[[Any], int]
@@ -144,6 +149,7 @@ class Wrapper:
         with (
             mock.patch.object(torch.cuda, "_DeviceGuard", contextlib.nullcontext),
             mock.patch.object(torch.cuda, "set_device", lambda device: None),
+            mock.patch.multiple(torch.ops.higher_order, **_WITHOUT_RNG_STATE),
             _Noting(ledger),
         ):
             return self._namespace["call"](arguments)

@@ -58,6 +58,18 @@ def test_a_checkpointed_function_that_compiles_shows_what_it_recomputes():
 
 
 @pytest.mark.core
+def test_a_checkpointed_function_may_draw_random_numbers():
+    weight = meta(64, 64).requires_grad_()
+
+    def step(x):
+        y = torch.utils.checkpoint.checkpoint(lambda x: F.dropout(x @ weight).sin(), x, use_reentrant=False)
+        y.backward(y.detach())
+
+    report = explain(step, (meta(32, 64),), options=ALL)
+    assert [kernel.backward for kernel in report.kernels] == [False, True, True]
+
+
+@pytest.mark.core
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize(("given", "expected"), [({"dtype": BF16}, "bfloat16"), ({}, "float16")])
 def test_cuda_autocast_applies(device, given, expected):
