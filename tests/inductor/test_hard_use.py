@@ -195,7 +195,8 @@ def compile_without(module, name):
     for loaded in [each for each in sys.modules if each.startswith("inductor_ext")]:
         del sys.modules[loaded]
     delattr(sys.modules[module], name)
-    import inductor_ext.inductor.backend as fresh
+    with mock.patch("torch._dynamo.register_backend"):  # A bare checkout has registered its name already.
+        import inductor_ext.inductor.backend as fresh
 
     x, results = torch.randn(8, 8), []
     with mock.patch.object(fresh.log, "warning") as warning:

@@ -121,4 +121,4 @@ def test_a_mixture_takes_fewer_launches_and_no_more_bytes(config, implementation
         model, tokens = mixture(config, implementation, *sizes), torch.zeros(1, 16, dtype=torch.int64)
     report = explain(model, (tokens,))
     assert_cheaper_than_inductor(report)
-    assert not any("grouped_mm" in each.op or "bmm" in each.op for each in report.declined)
+    assert not any("mm" in each.op and "experts" in each.module for each in report.declined)
