@@ -12,12 +12,13 @@ import torch._dynamo
 from inductor_ext.errors import SyncError
 from inductor_ext.inductor.backend import backend as _backend
 from inductor_ext.inductor.backend import inductor_config
+from inductor_ext.inductor.enabling import enable
 
 if TYPE_CHECKING:
     from inductor_ext.report.check import check
     from inductor_ext.report.explain import explain
 
-__all__ = ["SyncError", "check", "explain", "inductor_config"]
+__all__ = ["SyncError", "check", "enable", "explain", "inductor_config"]
 
 if not entry_points(group="torch_dynamo_backends", name="inductor_ext"):
     # A checkout that was never installed has no entry point for torch to find.

@@ -19,7 +19,8 @@ class Options:
     verify: bool = False
     skip: tuple[str, ...] = ()
     batch_invariant: bool = False
-    dependent_launch: bool = True
+    dependent_launch: Literal[True, False, "signal", "prefetch"] = True
+    """Each word names the one thing that a kernel then does before it waits. True is both."""
     chunk_loss: bool = False
     split_float32: Literal[True, False, None] = None
     """None leaves it to the GPU's calibration profile, and without one is False."""

@@ -5,48 +5,36 @@ fill each other's waits until one of its units is busy. Waves of them share DRAM
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal, get_args
 
-from schedules import library
+from schedules import gemv
+from schedules.main_loops import MAIN_LOOPS
 from schedules.matmul import Matmul, Tile
-from schedules.overlap import larger, overlapped, smaller
-from schedules.speed_limit import MainLoop, limited_us
 from schedules.target import Rates, Target, target_named
+from schedules.times import Estimate, bound_of, larger, overlapped, smaller, streaming_us
 from schedules.units import ITEM_BYTES
+from schedules.vendor import library
+from schedules.vendor.speed_limit import limited_us
 from schedules.work import Work, count
 
-Bound = Literal["compute", "memory", "launch"]
-
-_MAIN_LOOPS = get_args(MainLoop)
 _POWER_LIMIT_ORDER = 16
 """The clock only drops close to the limit."""
-_LONGEST_DEPENDENT_US = 100
 _DRAIN_US = 0.07
 """From a step's last wgmma until its wait returns: some 128 cycles. No recording has it, so it is a guess."""
 
 
-@dataclass(frozen=True)
-class Estimate:
-    us: float
-    """What the launch adds to a stream of kernels. It is infinite for a tile that cannot run."""
-    bound: Bound
-    """The launch if it is half of the time, else compute if that is half of the rest, else memory."""
-
-
 def predict_us(
-    problem: Matmul, tile: Tile | None, target: str | Target, *, main_loop: MainLoop = "pointers"
+    problem: Matmul, tile: Tile | None, target: str | Target, *, main_loop: str = "pointers"
 ) -> float:
     """The predicted time of one launch, in microseconds. `tile=None` prices the vendor's library."""
     return estimate(problem, tile, target, main_loop=main_loop).us
 
 
 def estimate(
-    problem: Matmul, tile: Tile | None, target: str | Target, *, main_loop: MainLoop = "pointers"
+    problem: Matmul, tile: Tile | None, target: str | Target, *, main_loop: str = "pointers"
 ) -> Estimate:
     """The library (`tile=None`) computes the bare product, after a kernel for each operand to convert."""
-    if main_loop not in _MAIN_LOOPS:
-        raise ValueError(f"unknown main loop {main_loop!r}; the main loops are {', '.join(_MAIN_LOOPS)}")
+    if main_loop not in MAIN_LOOPS:
+        raise ValueError(f"unknown main loop {main_loop!r}; the main loops are {', '.join(MAIN_LOOPS)}")
     machine = target if isinstance(target, Target) else target_named(target)
     rates = machine.rates
     if tile is None:
@@ -56,32 +44,14 @@ def estimate(
             if dtype != problem.dtype:
                 us += streaming_us(size + size // ITEM_BYTES[dtype] * ITEM_BYTES[problem.dtype], machine)
         return Estimate(us, bound_of(us, library.fixed_us(library_work, rates), compute_us))
+    if main_loop == "gemv":
+        return gemv.estimate(problem, tile, machine)
     if work := count(problem, tile, machine, main_loop):
         us, compute_us = times_us(work, rates)
         return Estimate(
             limited_us(us, problem, machine, main_loop), bound_of(us, rates.launch_us, compute_us)
         )
     return Estimate(math.inf, "memory")
-
-
-def bound_of(us: float, fixed_us: float, compute_us: float) -> Bound:
-    if us <= 2 * fixed_us:
-        return "launch"
-    return "compute" if 2 * compute_us >= us - fixed_us else "memory"
-
-
-def gains_from_dependent_launch(us: float, target: Target) -> bool:
-    """Starting early is said to save a microsecond, and a neighbour that waits can slow a long kernel."""
-    return target.chip.backend == "cuda" and int(target.chip.arch) >= 90 and us <= _LONGEST_DEPENDENT_US
-
-
-def dram_us(moved_bytes: float, target: Target) -> float:
-    return moved_bytes / (target.rates.dram_gb_per_s * 1e3 * target.rates.dram_share)
-
-
-def streaming_us(moved_bytes: float, target: Target) -> float:
-    """A kernel that only moves memory, such as a copy or one of Inductor's pointwise kernels."""
-    return target.rates.launch_us + dram_us(moved_bytes, target)
 
 
 def times_us(work: Work, rates: Rates) -> tuple[float, float]:
@@ -100,8 +70,7 @@ def times_us(work: Work, rates: Rates) -> tuple[float, float]:
 
     # A stage is requested, arrives, is multiplied and is requested again. Stages in flight share that trip.
     missed_bytes, block_dram_us = _dram(work, rates)
-    miss_share = smaller(missed_bytes / (grid.steps * loaded_bytes), 1)
-    latency_us = rates.load_latency_us * (miss_share + (1 - miss_share) * rates.l2_latency_share)
+    latency_us = _latency_us(smaller(missed_bytes / (grid.steps * loaded_bytes), 1), rates)
     latency_us += (a.scalar_loads + b.scalar_loads) * rates.scalar_load_us
     # An awaited step hides neither its wgmmas' latency nor the next A's way into registers.
     stalled_us = step.awaited * (_DRAIN_US + step.a_shared_bytes / shared_bytes_per_us)
@@ -117,7 +86,7 @@ def times_us(work: Work, rates: Rates) -> tuple[float, float]:
     )
     store_us = stored_bytes / (rates.store_gb_per_s_per_multiprocessor * 1e3)
     start_us = grid.cold_share * (rates.block_start_us + rates.load_latency_us)
-    waits_us = start_us + ending.round_trips * rates.load_latency_us
+    waits_us = start_us + ending.round_trips * _latency_us(1 - grid.a_in_l2, rates)
     alone_us = waits_us + grid.steps * step_us + finish_us * step.idle_factor + store_us
 
     core_us = (
@@ -133,6 +102,10 @@ def times_us(work: Work, rates: Rates) -> tuple[float, float]:
     waves_us += smaller(grid.tail_resident, 1) * wave_us(larger(grid.tail_resident, 1), grid.tail_blocks)
     body_us = overlapped(waves_us, grid.tensor_peak_us / rates.sustained_share, _POWER_LIMIT_ORDER)
     return rates.launch_us + body_us, (grid.full_waves * grid.resident + grid.tail_resident) * core_us
+
+
+def _latency_us(miss_share: float, rates: Rates) -> float:
+    return rates.load_latency_us * (miss_share + (1 - miss_share) * rates.l2_latency_share)
 
 
 def _issue_ns(work: Work, rates: Rates) -> float:
@@ -162,7 +135,9 @@ def _dram(work: Work, rates: Rates) -> tuple[float, float]:
     drift = rates.drift_share * wave_miss
     a_bytes = a.total_bytes * (1 + (grid.a_passes - 1) * wave_miss + (grid.a_readers - grid.a_passes) * drift)
     b_bytes = b.total_bytes * (1 + (grid.b_passes - 1) * band_miss + (grid.b_readers - grid.b_passes) * drift)
-    missed_bytes = (a_bytes + b_bytes) / grid.blocks
+    a_bytes = a_bytes * (1 - grid.a_in_l2)
+    missed_bytes = (a_bytes + b_bytes * (1 - grid.b_in_l2)) / grid.blocks
     partial_bytes = (a_bytes * a.partial_lines + b_bytes * b.partial_lines) / grid.blocks
-    moved_bytes = missed_bytes + partial_bytes * rates.dram_partial_line_cost + work.ending.moved_bytes
+    moved_bytes = (a_bytes + b_bytes) / grid.blocks + work.ending.moved_bytes
+    moved_bytes = moved_bytes + partial_bytes * rates.dram_partial_line_cost
     return missed_bytes, moved_bytes / (rates.dram_gb_per_s * 1e3 * rates.dram_share)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Literal
 
 from schedules import footprint
-from schedules.cost import dram_us, predict_us
+from schedules.chain import leaving_room
+from schedules.cost import predict_us
 from schedules.matmul import (
+    FEW_ROWS,
     PROMOTED_DEPTH,
     SMALLEST_SIDE,
     Matmul,
@@ -20,6 +22,7 @@ from schedules.matmul import (
     instructions_for,
 )
 from schedules.target import Target
+from schedules.times import dram_us
 from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div, clamp, next_power_of_two
 
 Resource = Literal["shared memory", "registers"]
@@ -32,12 +35,12 @@ _SWIZZLE_BYTES = 128
 """A row of a stage this long fills the widest swizzle, and a whole cache line."""
 _LONG_LOOP_STEPS = 32
 """From here on, masks in every step are taken to cost more than one step outside the pipeline."""
-_FEW_ROWS, _FULL_SHARE, _IDLE_MARGIN = 16, 0.85, 1.1
+_FULL_SHARE, _IDLE_MARGIN = 0.85, 1.1
 
 
 def streams_weights(problem: Matmul, target: Target) -> bool:
     """Few rows and a large weight, as in decoding."""
-    return problem.m <= _FEW_ROWS and dram_us(problem.operand_bytes[1], target) > 2 * target.rates.launch_us
+    return problem.m <= FEW_ROWS and dram_us(problem.operand_bytes[1], target) > 2 * target.rates.launch_us
 
 
 def leaves_bandwidth(problem: Matmul, tile: Tile, target: Target) -> bool:
@@ -154,7 +157,7 @@ def safer(problem: Matmul, schedule: MatmulSchedule, target: Target) -> tuple[Ma
 
 def _shortage(problem: Matmul, schedule: MatmulSchedule, target: Target) -> tuple[Resource, int, int] | None:
     """The resource that runs out, with how much is needed and how much there is."""
-    tile, slices, chip = schedule.tile, schedule.epilogue_slices, target.chip
+    tile, slices, chip = schedule.tile, schedule.epilogue_slices, leaving_room(problem.m, target).chip
     shared = footprint.shared_bytes(problem, tile, target, slices)
     if shared > chip.shared_bytes_per_block:
         return "shared memory", shared, chip.shared_bytes_per_block
@@ -198,7 +201,9 @@ def _variations(problem: Matmul, seed: Tile, target: Target) -> Iterator[Tile]:
     block_m, block_n, block_k, warps = seed.block_m, seed.block_n, seed.block_k, seed.warps
     instruction = instruction_for(problem, seed, target)
     deepest = block_k if instruction.name == "fma" else int(2 * _SWIZZLE_BYTES / problem.item_bytes[1])
-    for depth in (block_k, block_k // 2, clamp(deepest, block_k, 2 * block_k)):
+    # A narrow tile that streams weights keeps enough bytes in flight only in long steps.
+    longer = [2 * deepest, 4 * deepest] * (instruction.name != "fma" and streams_weights(problem, target))
+    for depth in (block_k, block_k // 2, clamp(deepest, block_k, 2 * block_k), *longer):
         depth = _block_k(problem, depth, target)
         for stages in range(3, _MOST_STAGES + 1):
             yield Tile(block_m, block_n, depth, _stages(problem, depth, stages, target), warps)
@@ -248,8 +253,7 @@ def _complete(problem: Matmul, tile: Tile, target: Target, slices: int = 1) -> M
     """What follows from the tile: the instruction, the order of the tiles, and the handling of K's tail."""
     # A wave reads the fewest operand bytes when its tiles cover a square of the product.
     instruction = instruction_for(problem, tile, target)
-    resident = footprint.occupancy(problem, tile, instruction, target.chip).resident
-    wave = target.chip.multiprocessors * max(resident, 1)
+    wave = target.chip.multiprocessors * footprint.resident_blocks(problem, tile, target)
     rows, columns = ceil_div(problem.m, tile.block_m), ceil_div(problem.n, tile.block_n)
     square = next_power_of_two(math.isqrt(wave * tile.block_n // tile.block_m))
     group_m = square if rows * columns > wave and columns > 1 else 1

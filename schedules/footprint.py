@@ -45,9 +45,7 @@ def pipeline_bytes(problem: Matmul, tile: Tile, target: Target) -> int:
 
 def _pipeline_bytes(problem: Matmul, tile: Tile, instruction: Instruction) -> int:
     stages = tile.stages if instruction.asynchronous else max(tile.stages - 1, 1)
-    inner_k, again = problem.prologue.inner_k, restaged(problem, instruction)
-    # An inner product keeps its left operand, and its right one takes A's place in the stages.
-    total, sides = tile.block_m * inner_k * problem.item_bytes[0], (inner_k or tile.block_m, tile.block_n)
+    total, sides, again = 0.0, (tile.block_m, tile.block_n), restaged(problem, instruction)
     restaged_bytes = SPLIT_PARTS * ITEM_BYTES["bfloat16"] if problem.split else ITEM_BYTES[problem.dtype]
     for operand in (0, 1):
         buffers = stages if problem.load_bytes[operand] >= ASYNC_COPY_BYTES else 1
@@ -119,3 +117,7 @@ def occupancy(problem: Matmul, tile: Tile, instruction: Instruction, chip: Chip)
         _MOST_RESIDENT_BLOCKS,
     )
     return Occupancy(max(resident, 1), needed - held)
+
+
+def resident_blocks(problem: Matmul, tile: Tile, target: Target) -> int:
+    return max(occupancy(problem, tile, instruction_for(problem, tile, target), target.chip).resident, 1)

@@ -8,6 +8,8 @@ from schedules.target import Instruction, Target
 from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div
 
 SMALLEST_SIDE = 16
+FEW_ROWS = 16
+"""Up to this many, as in decoding, a product's time is that of its weights."""
 PROMOTED_DEPTH = 128
 """FP8 tensor cores keep fewer bits than float32, so they add up at most this many terms, as in torch."""
 SPLIT_PARTS, SPLIT_PRODUCTS = 3, 6
@@ -52,8 +54,6 @@ class Prologue:
     """How many statistics of A's rows the loop along K keeps."""
     passes: tuple[int, ...] = ()
     """Each loop that only computes statistics, as the bytes that it reads for a row."""
-    inner_k: int = 0
-    """A is computed from another product, of this depth, whose right operand each step loads instead."""
     pairs: Pairs | None = None
 
 
@@ -93,6 +93,10 @@ class Matmul:
     """Each step's product starts from zero, and is added to the total outside the tensor cores."""
     split: bool = False
     """Float32 operands are multiplied as bfloat16 parts."""
+    pieces: int = 1
+    """The batch is so many pieces of a longer K."""
+    in_a_model: bool = False
+    """The kernel before has just written A and the epilogue's inputs. Otherwise L2 holds none of them."""
 
     def __post_init__(self) -> None:
         _require_positive(self, "m", "n", "k", "batch")

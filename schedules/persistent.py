@@ -11,16 +11,14 @@ from dataclasses import dataclass, replace
 
 from schedules.cost import predict_us
 from schedules.fitting import Resource
+from schedules.main_loops import MAIN_LOOPS
 from schedules.matmul import Matmul, MatmulSchedule, Tile
-from schedules.speed_limit import MainLoop
 from schedules.target import Target
 from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div, clamp, next_power_of_two
 from schedules.work import overlaps_tiles
 
 PRODUCER_REGISTERS = 40
 
-_INSTRUCTIONS = {"tma": {"90": "wgmma", "100": "tcgen05"}, "ring": {"90": "wgmma"}}
-"""For each main loop, the architectures that have it."""
 _SHAPES = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32))
 _ROWS_PER_WARP = 16
 _SWIZZLE_BYTES = 128
@@ -48,17 +46,17 @@ class RingSchedule(PersistentSchedule):
     """How many slices of each output can be on their way to memory at once."""
 
 
-def refusal(problem: Matmul, target: Target, main_loop: MainLoop) -> str | None:
+def refusal(problem: Matmul, target: Target, main_loop: str) -> str | None:
     """Why a main loop cannot run this problem, if it cannot."""
-    if target.chip.backend != "cuda" or target.chip.arch not in _INSTRUCTIONS[main_loop]:
+    if target.chip.backend != "cuda" or target.chip.arch not in MAIN_LOOPS[main_loop].persistent_on:
         return f"{target.chip.name} lacks its instructions"
     if problem.dtype == "float32" and not problem.tf32:
         return "tensor cores have no float32 without TF32"
     if problem.item_bytes[0] != 2 and not all(problem.along_k):
         return "tensor cores transpose only 16-bit operands"
-    if main_loop == "ring" and problem.fused.thin_products:
+    if MAIN_LOOPS[main_loop].by_hand and problem.fused.thin_products:
         return "a thin product's operands do not come through the ring"
-    if main_loop == "ring" and problem.dtype.startswith("float8"):
+    if MAIN_LOOPS[main_loop].by_hand and problem.dtype.startswith("float8"):
         return "the ring does not multiply FP8"
     if min(problem.load_bytes) < VECTOR_BYTES:
         return "an operand is not aligned"
@@ -66,7 +64,7 @@ def refusal(problem: Matmul, target: Target, main_loop: MainLoop) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def candidates(problem: Matmul, target: Target, main_loop: MainLoop) -> list[PersistentSchedule]:
+def candidates(problem: Matmul, target: Target, main_loop: str) -> list[PersistentSchedule]:
     shapes = _SHAPES[1:] if problem.promoted else _SHAPES  # A step's product needs registers of its own.
     found = (next(_fitting(problem, shape, target, main_loop), None) for shape in shapes)
     return sorted(
@@ -86,7 +84,7 @@ def shared_bytes(problem: Matmul, schedule: PersistentSchedule) -> int:
 
 
 def _fitting(
-    problem: Matmul, shape: tuple[int, int], target: Target, main_loop: MainLoop
+    problem: Matmul, shape: tuple[int, int], target: Target, main_loop: str
 ) -> Iterator[PersistentSchedule]:
     """The schedules of one tile shape that fit, those with the most stages first."""
     (block_m, block_n), chip = shape, target.chip
@@ -98,38 +96,47 @@ def _fitting(
     slices = max(block_n // max(problem.accumulators * _SLICE_COLUMNS, problem.narrowest_slice), 1)
     depths = range(clamp(steps, _FEWEST_STAGES, _MOST_STAGES), _FEWEST_STAGES - 1, -1)
     for stages in depths if block_n >= problem.narrowest_n else ():
-        fields = replace(tile, stages=stages), _INSTRUCTIONS[main_loop][chip.arch], group_m, slices
+        fields = replace(tile, stages=stages), MAIN_LOOPS[main_loop].persistent_on[chip.arch], group_m, slices
         plain = PersistentSchedule(*fields, accumulators=problem.accumulators, programs=chip.multiprocessors)
         plain = replace(plain, overlapped=overlaps_tiles(problem, plain.instruction, main_loop))
         rings = [RingSchedule(**vars(plain), staging=staging) for staging in (slices, min(slices, 2))]
-        for schedule in rings if main_loop == "ring" else [plain]:
+        for schedule in rings if MAIN_LOOPS[main_loop].by_hand else [plain]:
             if shared_bytes(problem, schedule) <= chip.shared_bytes_per_block:
                 yield schedule
 
 
 def shrink(
-    problem: Matmul, schedule: PersistentSchedule, target: Target, resource: Resource
+    problem: Matmul, schedule: PersistentSchedule, target: Target, resource: Resource, main_loop: str
 ) -> PersistentSchedule | None:
     tile, slices = schedule.tile, schedule.epilogue_slices
     if resource == "shared memory" and tile.stages > _FEWEST_STAGES:
         return replace(schedule, tile=replace(tile, stages=tile.stages - 1))
     if tile.block_n // slices > max(problem.narrowest_slice, problem.accumulators * _SLICE_COLUMNS // 2):
         return replace(schedule, epilogue_slices=slices * 2)
-    return _smaller(problem, schedule, target)
+    return _smaller(problem, schedule, target, main_loop)
 
 
-def _smaller(problem: Matmul, schedule: PersistentSchedule, target: Target) -> PersistentSchedule | None:
+def _smaller(
+    problem: Matmul, schedule: PersistentSchedule, target: Target, main_loop: str
+) -> PersistentSchedule | None:
     """The best candidate with a smaller tile."""
     tile = schedule.tile
-    others = candidates(problem, target, "ring" if isinstance(schedule, RingSchedule) else "tma")
+    others = candidates(problem, target, main_loop)
     return next((x for x in others if x.tile.block_m * x.tile.block_n < tile.block_m * tile.block_n), None)
 
 
 def safer(
-    problem: Matmul, schedule: PersistentSchedule, target: Target
+    problem: Matmul, schedule: PersistentSchedule, target: Target, main_loop: str
 ) -> tuple[Matmul, PersistentSchedule] | None:
-    """After a fault in the binary: finish each tile before the next starts. The ring tries a smaller tile."""
-    if not isinstance(schedule, RingSchedule):
-        return (problem, replace(schedule, overlapped=False)) if schedule.overlapped else None
-    smaller = _smaller(problem, schedule, target)
-    return (problem, smaller) if smaller else None
+    """After a fault in the binary: finish each tile before the next starts. The ring tries a smaller tile.
+
+    So does an accumulator in tensor memory, which is then read whole instead of in slices.
+    """
+    smaller = _smaller(problem, schedule, target, main_loop)
+    if isinstance(schedule, RingSchedule):
+        return (problem, smaller) if smaller else None
+    if schedule.overlapped:
+        return problem, replace(schedule, overlapped=False)
+    if smaller and schedule.instruction == "tcgen05":
+        return problem, replace(smaller, overlapped=False, epilogue_slices=1)
+    return None

@@ -5,29 +5,15 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from schedules import persistent
-from schedules.cost import Bound, Estimate, dram_us, estimate, predict_us, streaming_us
+from schedules import chain, gemv, margins, persistent
+from schedules.cost import estimate, predict_us
 from schedules.fitting import deduce, leaves_bandwidth, streams_weights
+from schedules.main_loops import MAIN_LOOPS
 from schedules.matmul import Epilogue, Matmul, Tile
-from schedules.speed_limit import MainLoop
 from schedules.target import Target
+from schedules.times import Bound, Estimate, dram_us, streaming_us
 from schedules.units import ITEM_BYTES, VECTOR_BYTES, ceil_div, clamp, round_up
 
-_MEMORY_BOUND_DOUBT = 0.5
-"""Where memory is the bound, the library has less room to beat its prediction: this share of its lead."""
-_DOUBT_US = 0.5
-"""What its fixed cost varies by from shape to shape, which is more than a share of a short launch covers."""
-_BARE_MARGIN, _BARE_COMPUTE_MARGIN = 0.9, 0.8
-"""The share of Inductor's predicted time that ours must stay under if nothing is fused. All of such a gain
-is the model's word against a tuned library, and where arithmetic is the limit that is worth least."""
-_UNFITTED_MARGIN = 0.9
-"""A further factor, for a GPU whose constants are borrowed."""
-
-_COPY_MARGIN, _SPLIT_MARGIN = 1.1, 1.3
-"""Both cost memory too, so they have to win by these factors. The model is also known to overprice a few
-blocks with a long K, which is what a split is compared with."""
-_TMA_MARGIN = 1.02
-"""Descriptors cost time on the host, and a persistent kernel leaves no room for the next one to start."""
 _MOST_SPLITS, _SHORTEST_PIECE = 64, 256
 PIECE_GRANULE = 128
 """The pieces of a split K are multiples of this, which keeps their steps whole."""
@@ -62,9 +48,8 @@ class Plan:
     splits: int = 1
     """Into how many pieces K is cut. A second launch adds their products up, in a fixed order."""
     bound: Bound = "compute"
-    main_loop: MainLoop = "pointers"
-    handicap: float = 1
-    """How much faster than another it has to be predicted to be chosen."""
+    share: float = 1
+    """Its margin: it is chosen if it takes no more than this share of a plain plan's time."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,11 +58,12 @@ def plan_ours(
     target: Target,
     may_copy: bool = False,
     may_split: bool = False,
-    main_loops: tuple[MainLoop, ...] = (),
+    main_loops: tuple[str, ...] = (),
+    gluon: bool = False,
 ) -> Plan:
     """Edges are padded virtually, by masks. Only an operand that forces narrow loads is worth a copy.
 
-    `main_loops` are those that the nest allows beside pointers, if its operands are aligned.
+    `main_loops` are those that the nest allows, if its operands are aligned.
     """
     plans = []
     choices = [
@@ -92,44 +78,39 @@ def plan_ours(
         )
         for splits in _splits(problem, target) if may_split else (1,):
             piece = aligned if splits == 1 else _piece(aligned, splits)
-            main_loop, tile, kernel = best_main_loop(piece, target, main_loops if splits == 1 else ())
+            allowed = tuple(x for x in main_loops if splits == 1 or not MAIN_LOOPS[x].persistent_on)
+            _, tile, kernel = best_main_loop(piece, target, allowed, gluon)
             us = copies_us + kernel.us + (splits > 1) * _second_stage_us(problem, splits, target)
-            handicap = _COPY_MARGIN ** (copy_a or copy_b) * _split_handicap(piece, tile, splits, target)
-            plans.append(
-                Plan(
-                    us,
-                    (copy_a, copy_b),
-                    splits=splits,
-                    bound=kernel.bound,
-                    main_loop=main_loop,
-                    handicap=handicap,
-                )
-            )
+            share = margins.COPY.share ** (copy_a or copy_b) * _split_share(piece, tile, splits, target)
+            plans.append(Plan(us, (copy_a, copy_b), splits=splits, bound=kernel.bound, share=share))
     return _best(plans)
 
 
-def _split_handicap(piece: Matmul, tile: Tile, splits: int, target: Target) -> float:
+def _split_share(piece: Matmul, tile: Tile, splits: int, target: Target) -> float:
     """A matmul that streams its weights is split to fill the chip. Elsewhere, avoid splits."""
-    is_avoided = leaves_bandwidth(piece, tile, target) if streams_weights(piece, target) else splits > 1
-    return _SPLIT_MARGIN if is_avoided else 1
+    if not streams_weights(piece, target):
+        return margins.SPLIT_K.share if splits > 1 else 1
+    if leaves_bandwidth(piece, tile, target):
+        return margins.SPLIT_K.share
+    return 1 / margins.FEWER_LAUNCHES.share if splits > 1 else 1
 
 
+@functools.lru_cache(maxsize=4096)
 def best_main_loop(
-    problem: Matmul, target: Target, others: tuple[MainLoop, ...]
-) -> tuple[MainLoop, Tile, Estimate]:
-    """The ring is only among the `others` on request, and is then taken. Otherwise the price decides.
-
-    Where a calibration trusts the ring, it competes wherever TMA does.
-    """
-    tiles: dict[MainLoop, Tile] = {"pointers": deduce(problem, target).tile}
-    rivals: tuple[MainLoop, ...] = ("tma", "ring") if "tma" in others and target.trusts("ring") else others
-    for loop in rivals:
-        if not (persistent.refusal(problem, target, loop) or target.bars({loop})):
-            tiles[loop] = persistent.candidates(problem, target, loop)[0].tile
-    kernels = {loop: estimate(problem, tile, target, main_loop=loop) for loop, tile in tiles.items()}
-    best = min(tiles, key=lambda loop: kernels[loop].us * _TMA_MARGIN ** (loop != "pointers"))
-    if "ring" in others and "ring" in tiles:
-        best = "ring"
+    problem: Matmul, target: Target, allowed: tuple[str, ...], gluon: bool
+) -> tuple[str, Tile, Estimate]:
+    """Of pointers and the `allowed` ones. The price decides, unless `gluon` asks for a hand-built one."""
+    tiles = {"pointers": deduce(problem, target).tile}
+    for name in (name for name, loop in MAIN_LOOPS.items() if name in allowed and loop.persistent_on):
+        # A persistent kernel fills its multiprocessor, and a step of decoding has to share that.
+        crowds = chain.leaving_room(problem.m, target) != target and not (gluon and MAIN_LOOPS[name].by_hand)
+        if not (crowds or persistent.refusal(problem, target, name) or target.bars({name})):
+            tiles[name] = persistent.candidates(problem, target, name)[0].tile
+    if "gemv" in allowed and not (gemv.refusal(problem, target) or target.bars({"gemv"})):
+        tiles["gemv"] = gemv.candidates(problem, target)[0].tile
+    kernels = {name: estimate(problem, tile, target, main_loop=name) for name, tile in tiles.items()}
+    asked_for = [name for name in tiles if gluon and MAIN_LOOPS[name].by_hand]
+    best = min(asked_for or tiles, key=lambda name: kernels[name].us * MAIN_LOOPS[name].handicap)
     return best, tiles[best], kernels[best]
 
 
@@ -146,12 +127,13 @@ def _piece(problem: Matmul, splits: int) -> Matmul:
     """The second stage has the epilogue, so the first one's tiles may be narrow."""
     partial = Epilogue(write_bytes=4, widest_bytes=4, vector_elements=math.gcd(problem.n, 4))
     k = round_up(ceil_div(problem.k, splits), PIECE_GRANULE)
-    return replace(problem, k=k, batch=ceil_div(problem.k, k), epilogue=partial, group_n=1, reduced_n=1)
+    count = ceil_div(problem.k, k)
+    return replace(problem, k=k, batch=count, pieces=count, epilogue=partial, group_n=1, reduced_n=1)
 
 
 def _second_stage_us(problem: Matmul, splits: int, target: Target) -> float:
     element_bytes = 4 * splits + problem.fused.read_bytes + problem.fused.write_bytes
-    return streaming_us(problem.product_elements * element_bytes, target)
+    return chain.chained_us(streaming_us(problem.product_elements * element_bytes, target), target)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -172,9 +154,8 @@ def plan_library(problem: Matmul, unfused: Unfused, target: Target) -> Plan:
     if (pad_m or pad_n) and unfused == Unfused():
         # With no epilogue to do it in passing, cutting the padding off the product is one more copy.
         padded_us += streaming_us(2 * problem.product_elements * problem.product_item_bytes, target)
-    return _best(
-        [as_is, Plan(padded_us, copies, (pad_m, pad_n, pad_k), handicap=_COPY_MARGIN ** any(copies))]
-    )
+    padded = Plan(padded_us, copies, (pad_m, pad_n, pad_k), share=margins.COPY.share ** any(copies))
+    return _best([as_is, padded])
 
 
 def _copies_us(problem: Matmul, copies: tuple[bool, bool], target: Target) -> float:
@@ -182,17 +163,4 @@ def _copies_us(problem: Matmul, copies: tuple[bool, bool], target: Target) -> fl
 
 
 def _best(plans: list[Plan]) -> Plan:
-    return min(plans, key=lambda plan: plan.predicted_us * plan.handicap)
-
-
-def worth_taking(ours: Plan, inductors_us: float, fuses: bool, target: Target) -> bool:
-    """Ours must still win on a shape where the library beats its prediction. A saved launch is sure."""
-    if ours.bound == "launch":
-        return ours.predicted_us <= inductors_us
-    compute_bound = ours.bound == "compute"
-    margin = 1 - target.rates.library_lead_share * (1 if compute_bound else _MEMORY_BOUND_DOUBT)
-    if not fuses:
-        margin = min(margin, _BARE_COMPUTE_MARGIN if compute_bound else _BARE_MARGIN)
-    if not target.fitted:
-        margin *= _UNFITTED_MARGIN
-    return ours.predicted_us <= margin * inductors_us - _DOUBT_US
+    return min(plans, key=lambda plan: plan.predicted_us / plan.share)

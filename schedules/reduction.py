@@ -3,10 +3,11 @@
 import functools
 from dataclasses import dataclass, replace
 
-from schedules.cost import dram_us
+from schedules.chain import start_us
 from schedules.fitting import Resource
 from schedules.target import Target
-from schedules.units import ceil_div, clamp, next_power_of_two
+from schedules.times import dram_us
+from schedules.units import LINE_BYTES, ceil_div, clamp, next_power_of_two
 
 _LOAD_BYTES_PER_THREAD = 64
 """With this much in flight for each thread, a full chip keeps its memory busy."""
@@ -16,7 +17,7 @@ _ON_CHIP_BYTES = 128 << 10
 _STREAMED_ELEMENTS_PER_THREAD = 16
 SHORTEST_PEELED_ROW = 2049
 """From here on a block has one row, so that the row's head has one length."""
-_LINE_BYTES, _BURST_BYTES = 128, 64
+_BURST_BYTES = 64
 _MOST_SLICES = 8
 _MOST_THREADS = 1024
 _MOST_SPLITS = 512
@@ -48,6 +49,8 @@ class Reduction:
     """The region is one of this many pieces, which are separate blocks of one launch."""
     peeled: bool = False
     """Rows start or end within a vector. Between a head and a tail they can still be loaded by `vector`."""
+    shared_bytes: float = 0
+    """Of `read_bytes`, those that other rows read too, and that therefore come from L2."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,7 @@ def one_row_a_block(problem: Reduction, target: Target) -> ReductionSchedule:
 def _across_rows(problem: Reduction, target: Target, streamed: bool) -> ReductionSchedule:
     """A block takes a cache line's worth of rows, or as few as fill a burst if the chip needs more blocks."""
     chip, columns = target.chip, next_power_of_two(problem.columns)
-    widest = max(_LINE_BYTES // problem.item_bytes, 0 if streamed else 2048 // columns)
+    widest = max(LINE_BYTES // problem.item_bytes, 0 if streamed else 2048 // columns)
     rows = min(widest, next_power_of_two(problem.rows))
     while rows > _narrowest_rows(problem) and (
         ceil_div(problem.rows, rows) * problem.splits < chip.multiprocessors
@@ -252,12 +255,12 @@ def predict_us(problem: Reduction, schedule: ReductionSchedule | None, target: T
     block_reads = rows_per_block * problem.columns * problem.read_bytes
     block_writes = rows_per_block * problem.columns * problem.write_bytes
     cached = min(blocks, 2 * chip.multiprocessors) * block_reads <= chip.l2_bytes // 2
-    memory = dram_us(blocks * (block_reads * (1 if cached else reads) + block_writes), target)
+    own_reads = rows_per_block * problem.columns * (problem.read_bytes - problem.shared_bytes)
+    memory = dram_us(blocks * (own_reads * (1 if cached else reads) + block_writes), target)
     # An element that is computed from indices alone takes about as long as loading a byte.
-    block_bytes = max(block_reads * reads + block_writes, rows_per_block * problem.columns)
-    block_us = block_bytes / (rates.store_gb_per_s_per_multiprocessor * 1e3)
-    return (
-        rates.launch_us
-        + rates.load_latency_us
-        + max(memory, ceil_div(blocks, chip.multiprocessors) * block_us)
+    block_bytes = max(own_reads * reads + block_writes, rows_per_block * problem.columns)
+    block_us = max(
+        block_bytes / (rates.store_gb_per_s_per_multiprocessor * 1e3),
+        block_reads * reads / (rates.l2_gb_per_s_per_multiprocessor * 1e3),
     )
+    return start_us(target) + max(memory, ceil_div(blocks, chip.multiprocessors) * block_us)

@@ -18,6 +18,12 @@ ITEM_BYTES = {
 VECTOR_BYTES = 16
 """The widest load or store of one thread."""
 
+SECTOR_BYTES = 32
+"""The least that a load or a store moves."""
+
+LINE_BYTES = 128
+"""Of the caches."""
+
 ASYNC_COPY_BYTES = 4
 """The narrowest asynchronous copy. Narrower loads pass through registers and are not pipelined."""
 

@@ -8,6 +8,8 @@ import math
 from typing import NamedTuple
 
 from schedules import footprint
+from schedules.chain import has_dependent_launch, stays_in_l2
+from schedules.main_loops import MAIN_LOOPS
 from schedules.matmul import (
     SPLIT_PRODUCTS,
     Matmul,
@@ -17,11 +19,9 @@ from schedules.matmul import (
     instruction_for,
     takes_planes,
 )
-from schedules.speed_limit import MainLoop
 from schedules.target import Instruction, Target
-from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, VECTOR_BYTES, ceil_div
+from schedules.units import ASYNC_COPY_BYTES, ITEM_BYTES, LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, ceil_div
 
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
 _SCHEDULERS = 4
 """Each has a quarter of a multiprocessor's tensor cores, and a warp runs on only one."""
 _PASS_BYTES_PER_WARP = 2048
@@ -111,6 +111,10 @@ class Grid(NamedTuple):
     """All the blocks' work on the tensor cores, at the chip's peak."""
     cold_share: float = 1
     """Of the tiles, those that start with empty stages."""
+    a_in_l2: float = 0
+    """1 if the kernel before has left A there, with the epilogue's inputs, and otherwise 0."""
+    b_in_l2: float = 0
+    """1 if all of B is prefetched while that kernel runs."""
 
 
 class Work(NamedTuple):
@@ -121,7 +125,7 @@ class Work(NamedTuple):
     grid: Grid
 
 
-def count(problem: Matmul, tile: Tile, target: Target, main_loop: MainLoop = "pointers") -> Work | None:
+def count(problem: Matmul, tile: Tile, target: Target, main_loop: str = "pointers") -> Work | None:
     """None if the tile cannot run."""
     try:
         instruction = instruction_for(problem, tile, target)
@@ -130,25 +134,27 @@ def count(problem: Matmul, tile: Tile, target: Target, main_loop: MainLoop = "po
     resident, spilled = footprint.occupancy(problem, tile, instruction, target.chip)
     if not resident:
         return None
-    inner_k, warp_size = problem.prologue.inner_k, target.chip.warp_size
-    a = _loads(problem, 0, inner_k or problem.m, inner_k or tile.block_m, tile, warp_size)
-    b = _loads(problem, 1, problem.n, tile.block_n, tile, warp_size)
+    a = _loads(problem, 0, problem.m, tile.block_m, tile, target.chip.warp_size)
+    b = _loads(problem, 1, problem.n, tile.block_n, tile, target.chip.warp_size)
     step = _step(problem, tile, instruction, spilled, target)
-    if main_loop != "pointers":
+    if MAIN_LOOPS[main_loop].persistent_on:
         # The copy engine loads, so no warp issues loads. A multiprocessor has one block.
         a, b, resident = a._replace(vector_loads=0), b._replace(vector_loads=0), 1
         step = step._replace(warps=0, spills=0)
     grid = _grid(problem, tile, instruction, resident, target)
     if overlaps_tiles(problem, instruction.name, main_loop):
         grid = grid._replace(cold_share=1 / ceil_div(tile.blocks(problem), target.chip.multiprocessors))
+    if problem.in_a_model:
+        activations = problem.operand_bytes[0] + problem.product_elements * problem.fused.read_bytes
+        is_prefetched = has_dependent_launch(target) and stays_in_l2(problem.operand_bytes[1], target)
+        grid = grid._replace(a_in_l2=stays_in_l2(activations, target), b_in_l2=is_prefetched)
     return Work(a, b, step, _ending(problem, tile, target), grid)
 
 
-def overlaps_tiles(problem: Matmul, instruction: str, main_loop: MainLoop) -> bool:
+def overlaps_tiles(problem: Matmul, instruction: str, main_loop: str) -> bool:
     """ptxas serialises the wgmmas of a loop that Triton has flattened, if it has several accumulators."""
-    return main_loop == "ring" or (
-        main_loop == "tma" and (instruction != "wgmma" or problem.accumulators == 1)
-    )
+    loop = MAIN_LOOPS[main_loop]
+    return bool(loop.persistent_on) and (loop.by_hand or instruction != "wgmma" or problem.accumulators == 1)
 
 
 def _loads(problem: Matmul, operand: int, extent: int, side: int, tile: Tile, warp_size: int) -> Loads:
@@ -164,8 +170,8 @@ def _loads(problem: Matmul, operand: int, extent: int, side: int, tile: Tile, wa
     if scattered:
         alignment = math.gcd(int(pitch_bytes), int(whole_run * item_bytes))
         alignment = max(alignment, load_bytes)  # A padded copy has a longer pitch than the strides say.
-        sector_bytes += runs * max(_SECTOR_BYTES - alignment, 0)
-        line_bytes += runs * max(_LINE_BYTES - alignment, 0)
+        sector_bytes += runs * max(SECTOR_BYTES - alignment, 0)
+        line_bytes += runs * max(LINE_BYTES - alignment, 0)
 
     thread_bytes = side * block_k * item_bytes / (tile.warps * warp_size)
     load_bytes = min(load_bytes, max(int(thread_bytes), math.ceil(item_bytes)))
@@ -176,7 +182,7 @@ def _loads(problem: Matmul, operand: int, extent: int, side: int, tile: Tile, wa
         loads * tile.warps * (load_bytes == VECTOR_BYTES),
         loads * tile.warps * (load_bytes < VECTOR_BYTES),
         loads * (load_bytes < ASYNC_COPY_BYTES),
-        scattered and whole_run * item_bytes < _LINE_BYTES,
+        scattered and whole_run * item_bytes < LINE_BYTES,
         problem.batch * extent * k * item_bytes,
     )
 
@@ -228,11 +234,7 @@ def _step(problem: Matmul, tile: Tile, instruction: Instruction, spilled: int, t
     # A promoted product is added to the total. A split one has two halves, and one is cleared of NaN.
     operations += (problem.promoted + 3 * problem.split) * block_m * block_n
     return Step(
-        2
-        * a_elements
-        * (block_n + problem.prologue.inner_k)
-        * target.chip.multiprocessors
-        / (instruction.tflops * 1e6),
+        2 * a_elements * block_n * target.chip.multiprocessors / (instruction.tflops * 1e6),
         _scalar_us(operations, target),
         shared_bytes,
         2 * fma_operands,
@@ -265,7 +267,7 @@ def _ending(problem: Matmul, tile: Tile, target: Target) -> Ending:
         elements,
         elements * element_bytes / (access_bytes * warp_size),
         problem.product_elements * element_bytes / tile.blocks(problem),
-        problem.n * epilogue.widest_bytes % _SECTOR_BYTES > 0,
+        problem.n * epilogue.widest_bytes % SECTOR_BYTES > 0,
         (epilogue.read_bytes > 0) + epilogue.thin_products + pass_trips,
         sum(passes),
         _scalar_us(elements * epilogue.operations, target),
@@ -285,7 +287,7 @@ def _grid(problem: Matmul, tile: Tile, instruction: Instruction, resident: int, 
     band, b_bytes = m * wave_rows / rows, n * k * b_item
     wave_bytes = (band * k * a_item + b_bytes * wave_columns / columns) * min(wave, blocks) / together
     band_bytes = band * (k * a_item + n * (epilogue.read_bytes + epilogue.write_bytes)) + b_bytes
-    flops = 2 * blocks * steps * tile.block_m * (tile.block_n + problem.prologue.inner_k) * tile.block_k
+    flops = 2 * blocks * steps * tile.block_m * tile.block_n * tile.block_k
     return Grid(
         blocks,
         steps,

@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import os
 from unittest import mock
 
@@ -14,6 +15,7 @@ import triton
 import inductor_ext  # noqa: F401  (registers the backend in a checkout that is not installed)
 from inductor_ext.measure.worker import Link
 from tests.support.harness import waits_taken_on_trust
+from tests.virtual_gpu import gpu, marks
 
 
 @pytest.fixture(autouse=True)
@@ -31,9 +33,18 @@ def disassembles_only_where_it_tells(request):
         yield
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+def pytest_configure():
+    if gpu.target_here():
+        torch.cuda.init()  # The virtual GPU wraps some functions, and has to before a test patches them.
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    # pytest listens to every logger, and a listener on this one has torch print each graph at each stage.
+    logging.getLogger("torch.__trace").handlers.clear()
+    if target := marks.target_for(pyfuncitem):
+        marks.run_on(target, pyfuncitem)
+        return True
+    return None
 
 
 @pytest.fixture

@@ -3,26 +3,15 @@
 import ast
 import collections
 import importlib
+import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *("errors", "options", "region", "transforms", "ir", "emit", "runtime", "simulate", "verify"),
-    *(
-        "strategies",
-        "traits",
-        "pipeline",
-        "kernel",
-        "fx",
-        "plan",
-        "inductor",
-        "report",
-        "measure",
-        "calibrate",
-        "cli",
-    ),
+    *("errors", "options", "region", "transforms", "ir", "emit", "runtime", "simulate", "verify", "codegen"),
+    *("kernel", "fx", "plan", "inductor", "dry_run", "report", "measure", "calibrate", "cli"),
 ]
 
 
@@ -48,11 +37,23 @@ def test_a_layer_imports_only_earlier_ones():
         assert all(LAYERS.index(other) <= LAYERS.index(layer) for other in used), path
 
 
-def test_only_one_package_imports_inductor():
+def test_only_two_packages_import_inductor():
     for path, layer in modules():
-        assert layer == "inductor" or not any(name.startswith("torch._inductor") for name in imports(path)), (
-            path
-        )
+        uses_inductor = any(name.startswith("torch._inductor") for name in imports(path))
+        assert layer in ("inductor", "dry_run") or not uses_inductor, path
+
+
+def test_loading_a_target_needs_nothing_above_it():
+    for path in (ROOT / "schedules" / "loading").glob("*.py"):
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("schedules.")}
+        assert used <= {"loading", "units"}, path
+
+
+def test_only_labels_are_made_of_a_regions_kind():
+    readers = {
+        path.stem for path, _ in modules() if re.search(r"(region|like|self)\.kind\b", path.read_text())
+    }
+    assert readers <= {"codec", "printer", "region", "compose", "splitting", "traits", "explain", "program"}
 
 
 def test_nothing_before_fx_knows_of_graphs():
@@ -76,7 +77,7 @@ def test_schedules_need_neither_torch_nor_triton():
 @pytest.mark.parametrize(
     ("package", "names"),
     [
-        ("inductor_ext", ["SyncError", "check", "explain", "inductor_config"]),
+        ("inductor_ext", ["SyncError", "check", "enable", "explain", "inductor_config"]),
         ("schedules", ["Matmul", "Tile", "predict_us"]),
     ],
 )

@@ -1,6 +1,7 @@
 """Kernels compile within each target's limits, and the binary has the last word."""
 
 import contextlib
+import itertools
 import re
 from dataclasses import replace
 from unittest import mock
@@ -9,10 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_ext import explain, pipeline
+from inductor_ext import explain
+from inductor_ext.codegen import pipeline
 from inductor_ext.errors import BuildError
 from schedules.matmul import MatmulSchedule, Tile
-from schedules.target import target_named, targets
+from schedules.target import target_named
+from tests.support.forms import TARGETS_WITHOUT_FORM_TESTS
 from tests.support.harness import F32, meta, pointers_with
 
 ALL = {"claim": "all"}
@@ -28,9 +31,14 @@ def explain_layer(m, n, k, target="h100", dtype=torch.float16):
     return explain(layer, args, target=target, options=ALL)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(
-    "target", [pytest.param(t, marks=[pytest.mark.core] * (t == "h100")) for t in targets()]
+    ("target", "shape"),
+    [
+        *(pytest.param("h100", shape, marks=pytest.mark.core) for shape in SHAPES),
+        *itertools.product(TARGETS_WITHOUT_FORM_TESTS, SHAPES),
+        *itertools.product(("a100", "b200"), [(2048, 50257, 768)]),  # No form has an odd weight like this.
+    ],
+    ids=str,
 )
 def test_a_fused_layer_fits(target, shape):
     report = explain_layer(*shape, target)

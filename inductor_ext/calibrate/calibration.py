@@ -13,21 +13,21 @@ from inductor_ext.calibrate.cases import CASES, SHORT
 from inductor_ext.calibrate.forms import FORMS
 from inductor_ext.calibrate.sweep import sweep
 from inductor_ext.calibrate.timings import Timing
+from inductor_ext.codegen.strategies import STRATEGIES
 from inductor_ext.measure.bench import Bench
 from inductor_ext.measure.job import FAILURES, Job, Outcome, Result
 from inductor_ext.measure.pool import Pool
 from inductor_ext.measure.worker import Link
 from inductor_ext.runtime import profile
-from inductor_ext.runtime.profile import Profile, Trusted, Verdict
+from inductor_ext.runtime.profile import Profile, Verdict
 from schedules.target import Target
 
-_BY_HAND: tuple[Trusted, ...] = ("ring", "warps")
 _FEWEST_CASES = len(SHORT) // 2
 """One of each group. Fewer would leave whole parts of the model to chance."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class Agenda:
     workers: int
     seconds: float
     """Timing stops this long after the start, but gets at least half of it. Every form is checked first."""
@@ -43,9 +43,9 @@ class Findings:
     """The cases that went wrong with no kernel to blame, and how."""
 
 
-def calibrate(target: Target, bench: Bench, plan: Plan, on_done: Callable[[str], object]) -> Findings:
+def calibrate(target: Target, bench: Bench, agenda: Agenda, on_done: Callable[[str], object]) -> Findings:
     """`on_done` is told the name of each job that has ended."""
-    deadline = time.monotonic() + plan.seconds
+    deadline = time.monotonic() + agenda.seconds
     found = Profile(profile.machine_with(target.chip.name), {}, {}, ())
     timings: list[Timing] = []
     troubles, timed_cases = {}, 0
@@ -53,15 +53,15 @@ def calibrate(target: Target, bench: Bench, plan: Plan, on_done: Callable[[str],
         # The workers see no earlier profile. Once the forms are checked, they avoid those that failed.
         draft = Path(scratch, "profile.json")
         with Pool(
-            plan.workers, {**bench.environment, profile.VARIABLE: str(draft)}, scratch, math.inf
+            agenda.workers, {**bench.environment, profile.VARIABLE: str(draft)}, scratch, math.inf
         ) as pool:
             traits = {form.name: form.traits for form in FORMS}
-            for job, result in pool.run(_jobs(_check_form, plan.forms, bench)):
+            for job, result in pool.run(_jobs(_check_form, agenda.forms, bench)):
                 found.forms[job.name] = _verdict(result, traits[job.name])
                 on_done(job.name)
             profile.write(found, draft)
-            pool.deadline = max(deadline, time.monotonic() + plan.seconds / 2)
-            for job, result in pool.run(_jobs(_time_case, plan.cases, bench)):
+            pool.deadline = max(deadline, time.monotonic() + agenda.seconds / 2)
+            for job, result in pool.run(_jobs(_time_case, agenda.cases, bench)):
                 timings += result.findings
                 timed_cases += result.outcome == Outcome.PASSED
                 if result.outcome in FAILURES and result.traits:
@@ -70,11 +70,11 @@ def calibrate(target: Target, bench: Bench, plan: Plan, on_done: Callable[[str],
                     troubles[job.name] = _last_line(result.detail)
                 on_done(job.name)
     constants = regression.fit(timings, target, near_target=True) if timed_cases >= _FEWEST_CASES else {}
-    winners: list[Trusted] = [each for each in _BY_HAND if extremes.wins(each, timings, target)]
+    winners = [x.name for x in STRATEGIES if x.on_request and extremes.wins(x.name, timings, target)]
     if extremes.split_float32_wins(timings):
         winners.append("split_float32")
     trusted = tuple(each for each in winners if _passed(each, found))
-    forms = {name: found.forms[name] for name in (*plan.forms, *plan.cases) if name in found.forms}
+    forms = {name: found.forms[name] for name in (*agenda.forms, *agenda.cases) if name in found.forms}
     return Findings(replace(found, constants=constants, forms=forms, trusted=trusted), timings, troubles)
 
 

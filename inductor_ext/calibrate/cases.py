@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from inductor_ext.measure.case import Case
@@ -38,6 +39,18 @@ def _batched(batch: int, m: int, n: int, k: int) -> Case:
     return Case(f"bmm-{batch}x{m}x{n}x{k}", lambda: torch.bmm, inputs)
 
 
+def attention(batch: int, queries: int, keys: int, width: int) -> Case:
+    def inputs() -> tuple[Tensor, ...]:
+        shapes = (batch, 32, queries, width), *[(batch, 8, keys, width)] * 2
+        return tuple(torch.randn(shape, dtype=torch.bfloat16) for shape in shapes)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    return Case(f"attention-{batch}x{queries}x{keys}x{width}", lambda: attend, inputs)
+
+
+_ATTENTION = [(1, 1, 4096, 128), (1, 2048, 2048, 128), (16, 1, 1024, 64), (1, 128, 128, 64)]
 _CUBES = [(side, side, side) for side in (4096, 64, 1024, 256, 2048, 512, 8192)]
 _SHORT_K = [(8192, 3072, 768), (16384, 1024, 256), (65536, 256, 64), (512, 1536, 576)]
 _SKINNY = [(16, 4096, 4096), (1, 14336, 4096), (4, 1536, 576), (64, 4096, 14336), (256, 256, 16384)]
@@ -61,6 +74,7 @@ _GROUPS = (
         _batched(8, 16, 4096, 512),
         matmul(plain, 512, 512, 512, dtype=torch.float32),
     ],
+    [attention(*sizes) for sizes in _ATTENTION],
     [reduction(softmax, *shape) for shape in _ROWS],
     [reduction(row_sum, *shape) for shape in _ROWS],
 )

@@ -12,11 +12,12 @@ from typing import cast
 import numpy as np
 
 from inductor_ext.calibrate.timings import Problem, Timing
+from schedules import chain, nested
 from schedules.cost import predict_us
 from schedules.matmul import Matmul, instructions_for
-from schedules.speed_limit import compute_boundness
 from schedules.target import Target
 from schedules.units import VECTOR_BYTES
+from schedules.vendor.speed_limit import compute_boundness
 
 _FASTEST = 0.99
 """The quantile that stands for the fastest timing, so that one lucky launch does not."""
@@ -80,6 +81,30 @@ def speed_shares(timings: Sequence[Timing], target: Target) -> dict[str, float]:
         for name, each in sorted(shares.items())
         if len(each) >= _FEWEST_COMPARISONS
     }
+
+
+def chained_launch(dependent: Sequence[Timing], plain: Sequence[Timing], target: Target) -> dict[str, float]:
+    """From what the median kernel saves when it is launched as a dependent one, again and again."""
+    alone_us = {(x.problem, x.choice, x.strategy): x.us for x in plain}
+    pairs = [
+        (alone_us[key], x.us) for x in dependent if (key := (x.problem, x.choice, x.strategy)) in alone_us
+    ]
+    costs = [min(alone, chain.start_us(target)) - (alone - chained) for alone, chained in pairs]
+    return (
+        {"chained_launch_us": max(statistics.median(costs), 0)} if len(costs) >= _FEWEST_COMPARISONS else {}
+    )
+
+
+def nested_share(timings: Sequence[Timing], target: Target) -> dict[str, float]:
+    """The speed of the median kernel of attention, as a share of what the guessed constants predict."""
+    launch_us, shares = target.rates.launch_us, []
+    for timing in timings:
+        if isinstance(problem := timing.problem, nested.Nested) and timing.us > launch_us:
+            predicted = nested.estimate(problem, nested.completed(problem, timing.choice, target), target)
+            shares.append(
+                target.rates.nested_speed_share * (predicted.us - launch_us) / (timing.us - launch_us)
+            )
+    return {"nested_speed_share": statistics.median(shares)} if len(shares) >= _FEWEST_COMPARISONS else {}
 
 
 def wins(strategy: str, timings: Sequence[Timing], target: Target) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inductor_ext.measure import programs, served
+from inductor_ext.measure import pairs, programs, served, served_attention
 from inductor_ext.measure.programs import bias_gelu, bias_relu, gated, int8_weights, softmax
 
 Inputs = Callable[[], tuple[Tensor, ...]]
@@ -21,7 +21,7 @@ class Form:
     inputs: Inputs
     """Draws the arguments, on torch's default device."""
     traits: tuple[str, ...]
-    """A kernel has this form if it has all of these. `inductor_ext/traits.py` gives a kernel's."""
+    """A kernel has this form if it has all of these. `codegen/traits.py` gives a kernel's."""
     options: Mapping[str, object] = field(default_factory=dict)
     """For our backend, beside `claim="all"`."""
     tf32: bool = False
@@ -68,6 +68,10 @@ def _computed_operand(x: Tensor, weight: Tensor) -> Tensor:
 
 def _norm_then_linear(x: Tensor, gain: Tensor, weight: Tensor) -> Tensor:
     return F.linear(programs.rms_norm(x, gain), weight)
+
+
+def _norm_then_gated(x: Tensor, gain: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return gated(programs.rms_norm(x, gain), gate, up)
 
 
 def _linear_norm_linear(x: Tensor, first: Tensor, gain: Tensor, second: Tensor) -> tuple[Tensor, ...]:
@@ -135,15 +139,26 @@ def _on_a_cache(q: Tensor, k: Tensor, v: Tensor, filled: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, kept, enable_gqa=True)
 
 
+def _gated_layers(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(gated(x, gate, up), down)
+
+
+def _causal_gradient(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """As a backward pass has it: two inner products of different operands, and a loop along the queries."""
+    return ((q @ k.mT).sigmoid() * (k @ v.mT)).tril().mT @ q
+
+
+def _causal_sums(q: Tensor, k: Tensor) -> Tensor:
+    return (q @ k.mT).float().square().tril().sum(-1)
+
+
 def _adapted(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
     return (F.linear(x, weight) + F.linear(low, up) * 2).to(x.dtype)
 
 
 def _adapter_inputs(dtype: torch.dtype) -> Inputs:
-    layer, adapter = (
-        _random((2000, 2048), (4096, 2048), dtype=_BF16),
-        _random((2000, 8), (4096, 8), dtype=dtype),
-    )
+    layer = _random((2000, 2048), (4096, 2048), dtype=_BF16)
+    adapter = _random((2000, 8), (4096, 8), dtype=dtype)
     return lambda: (*layer(), *adapter())
 
 
@@ -151,13 +166,21 @@ def _heads(queries: int, keys: int, width: int, *filled: int) -> Inputs:
     """Sixteen heads of queries, on four of keys and values."""
 
     def draw() -> tuple[Tensor, ...]:
-        q, (k, v) = (
-            torch.randn(1, 16, queries, width, dtype=_BF16),
-            torch.randn(2, 1, 4, keys, width, dtype=_BF16),
-        )
+        q = torch.randn(1, 16, queries, width, dtype=_BF16)
+        k, v = torch.randn(2, 1, 4, keys, width, dtype=_BF16)
         return q, k.clone(), v.clone(), *map(torch.tensor, filled)
 
     return draw
+
+
+def _under_a_mask(q: Tensor, k: Tensor, v: Tensor, kept: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, kept, enable_gqa=True)
+
+
+def _masked_heads() -> tuple[Tensor, ...]:
+    """Three documents are packed into one sequence."""
+    documents = torch.arange(1100) // 400
+    return *_heads(1100, 1100, 64)(), documents[:, None] == documents
 
 
 # fmt: off
@@ -169,6 +192,12 @@ FORMS = (
     Form("tf32", bias_relu, _exact_in_tf32, ("tf32",), tf32=True),
     Form("int8", lambda a, b: torch._int_mm(a, b.t()) + 1, _random((1024, 512), (768, 512), dtype=_INT8),
          ("int8",)),
+    Form("gemv", _norm_then_gated, _random((1, 2048), (2048,), *[(1000, 2048)] * 2, dtype=_BF16),
+         ("gemv", "statistic in the loop")),
+    Form("gemv-rotary", _query_and_key, _attention_inputs(2, 2560), ("gemv", "column swap")),
+    Form("gemv-int8-weights", int8_weights, programs.matmul(int8_weights, 1, 1024, 4096).inputs,
+         ("gemv", "converted operand")),
+    Form("gemv-float32", bias_relu, _linear(60, 250, 256, _F32), ("gemv", "float32")),
     # By how their operands arrive.
     Form("tma", bias_gelu, _linear(4000, 4088, 1000), ("tma",)),
     Form("tma-gated", gated, _random((4000, 1024), (2048, 1024), (2048, 1024)),
@@ -177,8 +206,8 @@ FORMS = (
     Form("tma-residual-and-sums", _linear_norm_linear, _producer_inputs(_BF16, 4096, 1024),
          ("tma", "reducing epilogue")),
     Form("dependent-chain", _chain, _random((2, 4096), (4096, 4096)), ("dependent launch",)),
-    Form("split-then-rotary", _query_and_key, _attention_inputs(2, 16384), ("second stage of a split K",)),
-    Form("split-then-norm", _projection_and_norm, _random((2, 14336), (2048, 14336), (2048,)),
+    Form("split-then-rotary", _query_and_key, _attention_inputs(16, 16384), ("second stage of a split K",)),
+    Form("split-then-norm", _projection_and_norm, _random((4, 14336), (2048, 14336), (2048,)),
          ("rows", "input read at several places")),
     Form("computed-operand", _computed_operand, _random((1024, 768), (768, 768)), ("computed operand",)),
     Form("int8-weights", int8_weights, programs.matmul(int8_weights, 16, 4096, 4096).inputs,
@@ -202,8 +231,12 @@ FORMS = (
     Form("cache-write", _cache_write, _cache_inputs, ("scatter",)),
     Form("thin-product-float32", _adapted, _adapter_inputs(_F32), ("thin product",)),
     Form("thin-product-bfloat16", _adapted, _adapter_inputs(_BF16), ("thin product",)),
-    Form("scoring", programs.token_losses, programs.head_inputs(2000, 1024, 32000),
+    Form("scoring", programs.token_losses, programs.head_inputs(2000, 512, 16000),
          ("reducing epilogue", "online_softmax")),
+    Form("top-k-by-groups", pairs.top_scores, _random((100, 256), (20000, 256)),
+         ("reducing epilogue", "max")),
+    Form("top-k-of-a-router", pairs.top_scores, _random((100, 256), (64, 256)), ("argmax",)),
+    Form("sampling", pairs.sampled_token, _random((30, 256), (8000, 256)), ("random numbers",)),
     # By what their weights are.
     Form("fp8-weights", served.fp8_weights, served.fp8_weights_inputs(16, 4096, 4096), ("FP8 operand",)),
     Form("four-bit-bytes", served.four_bit_weights, served.four_bit_inputs(16, 4096, 4096), ("planes",)),
@@ -212,6 +245,8 @@ FORMS = (
     Form("four-bit-words", served.four_bit_weights, served.four_bit_inputs(100, 4096, 4096, torch.int32),
          ("packed operand",)),
     Form("four-bit-table", served.table_weights, served.table_inputs(16, 4096, 4096),
+         ("packed operand", "gathered operand")),
+    Form("mxfp4", served_attention.mxfp4_weights, served_attention.mxfp4_inputs(16, 1024, 2048),
          ("packed operand", "gathered operand")),
     Form("fp8-product", served.fp8_product, served.fp8_product_inputs(2000, 4096, 2048), ("promoted",)),
     Form("fp8-product-skinny", served.fp8_product, served.fp8_product_inputs(16, 8192, 2048),
@@ -228,11 +263,30 @@ FORMS = (
          ("groups of rows", "wgmma")),
     Form("split-float32", bias_relu, _linear(2000, 2048, 1000, _F32), ("split_float32",),
          {"split_float32": True}),
-    # Attention.
+    # Nested products.
+    Form("chain", pairs.narrow_layers, _random((9000, 64), (1000, 64), (64, 1000)), ("keys", "no softmax")),
+    Form("chain-deep", pairs.narrow_layers, _random((9000, 520), (250, 520), (24, 250)),
+         ("keys", "inner loop")),
+    Form("chain-of-three", pairs.narrow_layers, _random((9000, 64), (56, 64), (200, 56), (16, 200)),
+         ("products ahead of the loop",)),
+    Form("chain-gated", _gated_layers, _random((9000, 64), (200, 64), (200, 64), (64, 200)), ("gate",)),
+    Form("chain-transposed", _causal_gradient, _random(*[(12, 1000, 64)] * 3),
+         ("gate", "input read at several places")),
+    Form("all-pairs", pairs.gaussian_sum, _random((3000, 3), (1000, 3), (1000, 3), dtype=_F32),
+         ("all pairs",)),
+    Form("statistics-along-keys", _causal_sums, _random(*[(12, 1000, 64)] * 2), ("statistics alone",)),
     Form("attention-window", _in_a_window, _heads(2000, 2000, 128), ("keys", "wgmma")),
     Form("attention-short", _in_a_window, _heads(50, 50, 64), ("keys", "mma.sync")),
     Form("attention-decoding", _on_a_cache, _heads(1, 4096, 128, 3001), ("keys", "split")),
+    Form("attention-merge", _on_a_cache, _heads(1, 1000, 64, 700), ("second stage of split keys",)),
+    Form("attention-on-pages", served_attention.on_pages, served_attention.pages_inputs(4, 1024, 16),
+         ("keys", "gathered keys")),
+    Form("attention-on-a-latent", served_attention.on_a_latent, served_attention.latent_inputs(2, 500, 16),
+         ("online_softmax", "gate", "inner loop")),
+    Form("attention-under-a-mask", _under_a_mask, _masked_heads, ("keys", "bounds for each row")),
     # Reductions.
+    Form("state-in-place", served_attention.delta_rule, served_attention.delta_inputs(4, 8),
+         ("update in place",)),
     Form("row-in-a-warp", softmax, _rows(8, 256), ("rows", "within a warp")),
     Form("row-across-warps", softmax, _rows(1024, 8000), ("rows", "across warps", "on chip")),
     Form("streamed-softmax", softmax, _rows(512, 100_003), ("streamed", "max")),

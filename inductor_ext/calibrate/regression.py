@@ -14,10 +14,12 @@ from scipy.optimize import least_squares
 
 from inductor_ext.calibrate import extremes
 from inductor_ext.calibrate.timings import Timing
-from schedules import cost, library, reduction, work
+from schedules import cost, reduction, work
 from schedules.copy import Copy
 from schedules.matmul import Matmul
 from schedules.target import Rates, Target
+from schedules.times import streaming_us
+from schedules.vendor import library
 
 
 class Prior(NamedTuple):
@@ -142,7 +144,7 @@ class Predictor:
         for index in self._others:
             problem, choice = self._timings[index].problem, self._timings[index].choice
             if isinstance(problem, Copy):
-                us[index] += cost.streaming_us(problem.moved_bytes, target)
+                us[index] += streaming_us(problem.moved_bytes, target)
             elif isinstance(problem, reduction.Reduction):
                 us[index] += reduction.predict_us(problem, choice, target)
         return us
@@ -242,6 +244,7 @@ def fit(timings: Sequence[Timing], target: Target, near_target: bool = False) ->
     """
     in_stream = [each for each in timings if not (each.alone or each.dependent)]
     found = extremes.tensor_share(in_stream, target) | extremes.speed_shares(in_stream, target)
+    dependent = [each for each in timings if each.dependent]
     timings = [each for each in timings if each.is_plain and usable(each, target)]
     if not timings:
         raise ValueError(f"there are too few timings of {target.chip.name} to fit to")
@@ -262,6 +265,8 @@ def fit(timings: Sequence[Timing], target: Target, near_target: bool = False) ->
     if rest := [each for each in timings if not (each.is_library and _sets_the_level(each, target))]:
         start = with_constants(target, found)
         found |= _solve(_ratio_errors(rest, start), start.rates, ratio_priors, _PRIOR_WEIGHT)
+    found |= extremes.chained_launch(dependent, in_stream, with_constants(target, found))
+    found |= extremes.nested_share(in_stream, with_constants(target, found))
     return {name: float(f"{value:.4g}") for name, value in found.items()}
 
 

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from inductor_ext import pipeline
 from inductor_ext.calibrate.timings import Problem, Timing
+from inductor_ext.codegen import pipeline
+from inductor_ext.codegen.strategies import POINTERS, ROWS, TILES, Schedule, Strategy, strategies_for
+from inductor_ext.codegen.traits import SPLIT_FLOAT32, traits_of
 from inductor_ext.emit.source import Source
 from inductor_ext.measure import device, watch
 from inductor_ext.measure.bench import Bench
@@ -22,8 +24,6 @@ from inductor_ext.runtime.launch import device_launch
 from inductor_ext.runtime.resources import read_resources
 from inductor_ext.runtime.toolchain import compile_source
 from inductor_ext.simulate.launch import simulate
-from inductor_ext.strategies import POINTERS, ROWS, TILES, Schedule, Strategy, strategies_for
-from inductor_ext.traits import SPLIT_FLOAT32, traits_of
 from schedules.copy import Copy
 from schedules.fitting import candidates
 from schedules.matmul import Matmul, MatmulSchedule
@@ -121,7 +121,7 @@ def contenders(spec: Spec, gpu: int, most: int) -> tuple[Problem, list[Contender
             builds.append(Build(strategy, strategy.candidates(its_problem, target)[0]))
 
     def runner(source: Source) -> Run:
-        call = source.call(sizes)
+        call = source.call(sizes, signals_early=True)
         if gpu < 0:
             return lambda *tensors: simulate(source, call, tensors, len(region.inputs))
         launch = device_launch(source, spec.chip, gpu, call)
@@ -175,7 +175,7 @@ def _as_the_fit_knows_it(problem: Problem) -> Problem:
         getattr(bare, name) == getattr(problem, name)
         for name in ("item_bytes", "load_bytes", "fused", "split")
     )
-    return bare if alike else problem
+    return bare if alike else replace(problem, in_a_model=False)  # The sweep overflows L2.
 
 
 def _bare(problem: Matmul) -> Matmul:

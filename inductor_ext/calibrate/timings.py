@@ -5,9 +5,10 @@ from typing import Any
 
 from schedules.copy import Copy
 from schedules.matmul import Matmul
+from schedules.nested import Nested
 from schedules.reduction import Reduction
 
-Problem = Matmul | Reduction | Copy
+Problem = Matmul | Nested | Reduction | Copy
 Choice = Any
 """A matmul's `Tile` or None for the library, a `ReductionSchedule`, None for a copy."""
 LARGE_WEIGHT_BYTES = 24 << 20
@@ -22,7 +23,7 @@ class Timing:
     """Timed as a single launch between events after L2 was flushed, rather than within a stream."""
     source: str = ""
     strategy: str = ""
-    """All but the plainest for its problem are named: `tma`, `ring`, `warps` or `split_float32`."""
+    """All but those that the regression fits are named, such as `tma`, `keys` or `split_float32`."""
     dependent: bool = False
 
     @property

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from inductor_ext.calibrate.calibration import Findings, Plan, calibrate
+from inductor_ext.calibrate.calibration import Agenda, Findings, calibrate
 from inductor_ext.cli.models import BadInput
 from inductor_ext.measure.bench import Bench
 from inductor_ext.runtime import profile
@@ -30,19 +30,19 @@ def command(minutes: float) -> int:
         raise BadInput(str(error)) from None
     free_bytes, _ = torch.cuda.mem_get_info()
     workers = min(len(os.sched_getaffinity(0)), free_bytes // _BYTES_PER_WORKER, _MOST_WORKERS)
-    return run(target, Bench(), Plan(max(workers, 1), 60 * minutes))
+    return run(target, Bench(), Agenda(max(workers, 1), 60 * minutes))
 
 
-def run(target: Target, bench: Bench, plan: Plan) -> int:
+def run(target: Target, bench: Bench, agenda: Agenda) -> int:
     path = _writable_path(target.chip.name)
     print(f"Calibrating {target.chip.name}. Other work on this GPU would spoil the timings.", flush=True)
-    with tqdm(total=len(plan.forms) + len(plan.cases), unit="job") as bar:
+    with tqdm(total=len(agenda.forms) + len(agenda.cases), unit="job") as bar:
 
         def on_done(name: str) -> None:
             bar.set_postfix_str(name, refresh=False)
             bar.update()
 
-        findings = calibrate(target, bench, plan, on_done)
+        findings = calibrate(target, bench, agenda, on_done)
     _print(findings, target)
     outcomes = {verdict.outcome for verdict in findings.profile.forms.values()}
     if outcomes <= {"not checked"}:

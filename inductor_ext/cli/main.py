@@ -62,7 +62,7 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _calibrate(arguments: argparse.Namespace) -> int:
-    # Only this command needs scipy and tqdm, which a checkout that was never installed may lack.
+    # Only this command needs scipy, which is slow to import.
     from inductor_ext.cli import calibrate
 
     return calibrate.command(arguments.minutes)

@@ -1,6 +1,7 @@
 """Make the model and the inputs that a command line names."""
 
 import contextlib
+import difflib
 import importlib
 import inspect
 import os
@@ -107,7 +108,8 @@ def _from_config(model: Model, device: str) -> Workload:
         cause = str(error).strip().splitlines()[0]
         raise BadInput(f"cannot read a Hugging Face configuration for {model.name}: {cause}") from error
 
-    named = getattr(transformers, (config.architectures or [""])[0], None)
+    _refuse_quantised(model, config)
+    named = _architecture(model, config, transformers)
     with torch.device(device), _default_dtype(getattr(torch, model.dtype or DEFAULT_DTYPE)):
         network = (
             named(config)
@@ -122,6 +124,34 @@ def _from_config(model: Model, device: str) -> Workload:
     if network.can_generate():
         inputs["labels"] = inputs["input_ids"]
     return _training(Workload(network.train(), (), inputs))
+
+
+def _refuse_quantised(model: Model, config: Any) -> None:
+    """transformers puts its quantised layers in while it loads the weights, and picks them by the GPU."""
+    keys = ("quantization_config", "compression_config", "quantization")
+    signs = [key for each in (config, config.get_text_config()) for key in keys if getattr(each, key, None)]
+    signs += (file.name for file in Path(model.name).glob("*quant*_config.json"))
+    if signs:
+        raise BadInput(
+            f"{model.name} is quantised ({signs[0]}), and its layers cannot be built without its weights. "
+            f"Give module:function that loads it, or for the dense model a copy without {signs[0]}"
+        )
+
+
+def _architecture(model: Model, config: Any, transformers: Any) -> Any:
+    """The class that the configuration names, if it names one."""
+    if not config.architectures:
+        print(f"inductor-ext: {model.name} names no architecture, so it has no head here", file=sys.stderr)
+        return None
+    name = config.architectures[0] if isinstance(config.architectures, list) else config.architectures
+    named = getattr(transformers, str(name), None)
+    if not (isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)):
+        near = difflib.get_close_matches(str(name), dir(transformers), 1)
+        raise BadInput(
+            f"{model.name} names the architecture {name!r}, which this release of transformers lacks"
+            + "".join(f"; did you mean {each}?" for each in near)
+        )
+    return named
 
 
 def _decoding(model: Model, network: Any, prompt: Mapping[str, Any], transformers: Any) -> Workload:

@@ -5,7 +5,7 @@ A chip that cannot convert FP8 holds it as bytes. Either way e4m3 saturates, and
 
 from inductor_ext.emit import assembly
 from inductor_ext.region.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, DType
-from inductor_ext.transforms.planes import Field
+from inductor_ext.transforms.packed.planes import Field
 
 FLOAT8_NAMES = {E4M3: ("float8e4nv", "fp8e4nv"), E5M2: ("float8e5", "fp8e5")}
 """Triton's, in a kernel and in its signature."""

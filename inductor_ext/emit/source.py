@@ -48,7 +48,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Source:
-    """The parameters are a pointer for each tensor, the sizes, the `counts` and the `descriptors`."""
+    """The parameters are the tensors, the sizes, a dependent kernel's flag, `counts` and `descriptors`."""
 
     name: str
     text: str
@@ -67,7 +67,7 @@ class Source:
     dependent: bool = False
     """It is launched before the kernel ahead of it has ended, and waits for that itself."""
 
-    def call(self, sizes: Sequence[int]) -> Call:
+    def call(self, sizes: Sequence[int], signals_early: bool = False) -> Call:
         values = {size_symbol(position): size for position, size in enumerate(sizes)}
 
         def numbers(exprs: Sequence[Expr]) -> tuple[int, ...]:
@@ -85,4 +85,5 @@ class Source:
         )
         blocks = evaluate(self.grid, values)
         programs = min(blocks, self.most_programs or blocks)
-        return Call(programs, (*sizes, *numbers(self.counts)), boxes, numbers(self.first_blocks))
+        flag = [int(signals_early)] * self.dependent
+        return Call(programs, (*sizes, *flag, *numbers(self.counts)), boxes, numbers(self.first_blocks))

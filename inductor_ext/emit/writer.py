@@ -4,8 +4,10 @@ import collections
 import math
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from inductor_ext.emit import assembly, narrow
+from inductor_ext.ir.barriers import BLOCK
 from inductor_ext.ir.printer import print_bounds, print_expression
 from inductor_ext.ir.program import Block, Op, Program, Value
 from inductor_ext.region.dtypes import BOOL, E5M2, FLOAT8S, FLOAT32, INT8, INT32, INT64
@@ -120,6 +122,9 @@ class Writer:
     def synchronise(self, op: Op) -> str:
         return f"{self.tl}.debug_barrier()"
 
+    def await_loads(self, op: Op) -> str:
+        return self.synchronise(replace(op, attribute=BLOCK)) + "  # The output may lie in an input's memory."
+
     def loop(self, op: Op) -> Iterator[str]:
         assert op.body is not None
         yield from self._assign([(argument, initial) for initial, argument, _, _ in op.carried])
@@ -222,7 +227,9 @@ class Writer:
         shape = op.results[0].type.shape
         subscript = ["None"] * len(shape)
         subscript[shape.index(max(shape))] = ":"
-        return f"{self.tl}.arange(0, {max(shape)})[{', '.join(subscript)}]"
+        lanes = f"{self.tl}.arange(0, {max(shape)})"
+        lanes = f"{self.tl}.max_contiguous({lanes}, {op.attribute})" if op.attribute else lanes
+        return f"{lanes}[{', '.join(subscript)}]"
 
     def constant(self, op: Op) -> str:
         [result], literal = op.results, op.attribute
@@ -306,7 +313,7 @@ class Writer:
         options = {FLOAT32: f', input_precision="{op.attribute}"', INT8: f", out_dtype={self.tl}.int32"}.get(
             a.dtype, ""
         )
-        if op.attribute == "promoted":
+        if op.attribute == "promoted":  # Without this, Triton would fold the next addition into the product.
             options = f", max_num_imprecise_acc={a.shape[1]}"
         return f"{self.tl}.dot({', '.join(self.names_of(op))}{options})"
 
@@ -340,6 +347,10 @@ class Writer:
     def prefetch(self, op: Op) -> str:
         (pointer, mask), word = self.names_of(op), f"{self.tl}.int32"
         return assembly.PREFETCH.call(self.tl, f"{pointer}, {mask}.to({word})", word)
+
+    def signal_successor(self, op: Op) -> Iterator[str]:
+        yield f"if {self.name(op.operands[0])}:"
+        yield "    tl.extra.cuda.gdc_launch_dependents()"
 
     def await_predecessor(self, op: Op) -> Iterator[str]:
         yield "tl.extra.cuda.gdc_wait()"

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.nodes import arguments, fake, op_name
+from inductor_ext.fx.nodes import arguments, fake, op_name, require_known_arguments
 from inductor_ext.region.dtypes import FLOAT8S, FLOAT32, HALVES, INT8, INT32, DType, dtype_of
 
 
@@ -38,6 +38,11 @@ MATMUL_OPS = {
 }
 _UNSUPPORTED = ("_scaled_grouped_mm", "_scaled_grouped_mm_v2", "addbmm", "mv", "addmv", "dot")
 _TENSOR_AND_ROW_RECIPES = ([0], [1])
+_KNOWN_ARGUMENTS = {
+    *("self", "mat1", "mat2", "batch1", "batch2", "alpha", "beta", "bias", "out_dtype", "offs"),
+    *(f"{name}_{side}" for name in ("scale", "recipe", "swizzle") for side in "ab"),
+    *("scale_result", "contraction_dim", "use_fast_accum"),
+}
 
 
 def is_matmul(node: Node) -> bool:
@@ -70,8 +75,9 @@ def operand_dtype(node: Node) -> DType:
     return a
 
 
-def require_sizes_agree(node: Node) -> None:
-    """Tracing does not check this of a scaled product. Declined, it gets torch's own error."""
+def check_arguments(node: Node) -> None:
+    """Tracing does not check the sizes of a scaled product. Declined, it gets torch's own error."""
+    require_known_arguments(node, _KNOWN_ARGUMENTS)
     a, b = map(fake, operands_of(node))
     if guard_or_false(a.shape[-1] != b.shape[-2]):
         raise Unsupported("the operands' depths differ")

@@ -3,13 +3,15 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from traceback import FrameSummary
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from inductor_ext.errors import Unsupported
+from inductor_ext.fx.overloads import name_of
 from inductor_ext.region.candidate import hint
 
 LOOKUPS = ("embedding", "gather", "index")
@@ -17,15 +19,23 @@ SIZE_QUERIES = ("sym_size", "sym_stride")
 """They read none of a tensor's elements."""
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 """The namespaces of ops that communicate."""
+ROUNDS = "low_precision_pointwise_barrier"
+"""A key in a node's `meta`, and Inductor's own: even fused readers see its result rounded to its dtype."""
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
 
 
 def op_name(node: Node) -> str:
-    """`add` for every overload of `aten.add`, and nothing for what is not one of torch's own ops."""
+    """The key of a node's op in the tables, and nothing for what is not one of torch's own ops."""
     target = node.target
     if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
-        return target.overloadpacket.__name__
+        return name_of(target)
     return ""
+
+
+def scope_of(node: Node) -> frozenset[tuple[str, Any]]:
+    """The stream and the memory pool that the user chose for a node. It is empty for the default ones."""
+    custom = node.meta.get("custom") or {}
+    return frozenset((key, custom[key]) for key in ("stream", "mempool") if key in custom)
 
 
 def fake(node: Node) -> Any:
@@ -35,6 +45,10 @@ def fake(node: Node) -> Any:
 
 def is_tensor(argument: object) -> bool:
     return isinstance(argument, Node) and isinstance(fake(argument), torch.Tensor)
+
+
+def is_float(node: Node) -> bool:
+    return is_tensor(node) and fake(node).is_floating_point()
 
 
 def is_of_the_backward_pass(node: Node) -> bool:
@@ -56,6 +70,14 @@ def arguments(node: Node) -> dict[str, Any]:
         default = node.kwargs.get(parameter.name, parameter.default_value)
         named[parameter.name] = node.args[position] if given else default
     return named
+
+
+def require_known_arguments(node: Node, known: Collection[str]) -> None:
+    """A later torch may give an op another argument, which must not be dropped."""
+    defaults = {each.name: each.default_value for each in node.target._schema.arguments}  # type: ignore[union-attr]
+    for name, value in arguments(node).items():
+        if name not in known and value != defaults[name]:
+            raise Unsupported(f"its argument {name} is not supported")
 
 
 def element_count(node: Node) -> int:

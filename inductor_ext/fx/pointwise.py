@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -18,7 +18,8 @@ from inductor_ext.region.values import Load, Position
 
 FILLS = {"full": "fill_value", "scalar_tensor": "s"}
 """The ops that make a tensor of one number, and their names for it."""
-_LARGEST_UNROLLED_POWER = 8
+_UNROLLED_POWERS = range(2, 9)
+_CHEAP_POWERS = (0.5, -0.5, -1, -2, 1, *_UNROLLED_POWERS)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Pointwise:
             return self.operand(arguments(node)[FILLS[name]], dtype, rounds=True)
         if name == "pow" and isinstance(node.args[1], int | float):
             return self._power(self.operand(node.args[0], dtype), node.args[1])
+        if name == "ldexp" and fake(cast(Node, node.args[1])).is_floating_point():
+            x, exponent = (self.operand(each, dtype) for each in node.args)
+            return self.scalars.apply("mul", x, self.scalars.apply("exp2", exponent))
         return self._from_table(node, ALIASES.get(name, name), dtype)
 
     def operand(self, argument: Any, dtype: DType, rounds: bool = False) -> int:
@@ -73,9 +77,19 @@ class Pointwise:
         if name == "where":
             types[0] = BOOL
         operands = [self.operand(x, each) for x, each in zip(given, types, strict=True)]
+        if name == "sub":
+            operands = self._rounded_alike(operands, dtype) if all(map(is_tensor, given)) else operands
         if alpha != 1:
             operands[1] = self.scalars.apply("mul", operands[1], self.operand(alpha, dtype))
         return self.scalars.apply(name, *operands)
+
+    def _rounded_alike(self, operands: list[int], dtype: DType) -> list[int]:
+        """If one side of a difference is rounded, so is the other, or `z - max(z)` could be above zero."""
+        is_rounded = dtype in map(self.scalars.narrow_source, operands)
+        scalars = self.scalars
+        return [
+            scalars.rounded(x, dtype) if is_rounded and not scalars.narrow_source(x) else x for x in operands
+        ]
 
     def _power(self, base: int, exponent: float) -> int:
         """The special cases are eager's, and far cheaper than the general function."""
@@ -86,11 +100,19 @@ class Pointwise:
             return scalars.apply("reciprocal", self._power(base, -exponent))
         if exponent == 1:
             return base
-        if exponent in range(2, _LARGEST_UNROLLED_POWER + 1):
+        if exponent in _UNROLLED_POWERS:
             half = self._power(base, exponent // 2)
             square = scalars.apply("mul", half, half)
             return scalars.apply("mul", square, base) if exponent % 2 else square
         return scalars.apply("pow", base, scalars.constant(exponent, dtype))
+
+
+def inlined_length(node: Node) -> int:
+    """The instructions of the long function that a node calls, if it calls one."""
+    name = op_name(node)
+    if name not in OPS or (name == "pow" and node.args[1] in _CHEAP_POWERS):
+        return 0
+    return OPS[name].length if is_tensor(node) and fake(node).is_floating_point() else 0
 
 
 def _example(argument: Any) -> Any:
@@ -101,7 +123,11 @@ def _example(argument: Any) -> Any:
 
 
 def is_pointwise(node: Node) -> bool:
-    """Whether a region can compute this node. Found by trying, so that it cannot disagree with `compute`."""
+    return why_not_pointwise(node) is None
+
+
+def why_not_pointwise(node: Node) -> str | None:
+    """Why no region can compute this node. Found by trying, so that it cannot disagree with `compute`."""
     scalars, sizes = Scalars(), Sizes()
 
     def read(source: Node) -> int:
@@ -112,6 +138,6 @@ def is_pointwise(node: Node) -> bool:
     try:
         Pointwise(scalars, sizes, read).compute(node)
         sizes.tensor(node)
-    except Unsupported:
-        return False
-    return True
+    except Unsupported as error:
+        return str(error)
+    return None

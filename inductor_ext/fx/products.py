@@ -1,9 +1,9 @@
-"""Evaluate matmuls, and what lies within a tile of them, at symbolic indices."""
+"""Evaluate products at symbolic indices: those that a region's tiles hold, and those in an inner loop."""
 
 import functools
-import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from sympy import Expr, Integer, Symbol
@@ -12,130 +12,124 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import matmul_op, offsets_of, operands_of, scales_of, uses_tf32
-from inductor_ext.fx.nodes import arguments, fake, op_name
-from inductor_ext.fx.placement import GROUP, REPEAT, WIDEST_GROUP, M, N, Placements
-from inductor_ext.fx.reductions import REDUCTIONS, Reducing, operand_of, reduced_dims
-from inductor_ext.fx.scatter import scatter_of
-from inductor_ext.fx.sizes import Sizes
+from inductor_ext.fx.nodes import arguments, fake
+from inductor_ext.fx.placement import CHAIN, GATE, GROUP, KEY, WIDEST_GROUP, K, M, N, Placements
 from inductor_ext.fx.translator import Translator
-from inductor_ext.fx.views import Reshape, final_readers
-from inductor_ext.region.dtypes import FLOAT32, INT64, dtype_of
-from inductor_ext.region.index import ONE, ZERO, Index, Mask, Space, Within, expand, product
+from inductor_ext.fx.views import Reshape, view_source
+from inductor_ext.region.dtypes import FLOAT32, HALVES, dtype_of
+from inductor_ext.region.index import ONE, ZERO, Index, Mask, Within, expand
 from inductor_ext.region.notation import evaluate
-from inductor_ext.region.values import Dot, Group, Inside, Load, Swap
+from inductor_ext.region.values import Dot, Group, Inside, Load, Reduce, Swap
 from inductor_ext.transforms.rewrites import is_same_along
-from schedules.matmul import PROMOTED_DEPTH
+from schedules.matmul import FEW_ROWS, PROMOTED_DEPTH
+
+Element = tuple[Node, Index]
 
 
-@dataclass(frozen=True)
-class Operand:
-    node: Node
-    base: Node
-    views: list[Node]
+class Products:
+    def __init__(self, translator: Translator, placements: Placements) -> None:
+        self._translator, self._placements = translator, placements
+        self.scalars, self.space, self.sizes = translator.scalars, translator.space, translator.sizes
 
+    def at(self, node: Node, index: Index, mask: Mask) -> int:
+        if node in self._placements.products:
+            total = self._in_the_tile(node, index, mask)
+        elif mask:
+            raise Unsupported("its inner product is joined with other tensors")
+        else:
+            (a, b), (*batch, row, column) = operands_of(node), index
+            columns, axis = next(
+                (x for x in itertools.pairwise(CHAIN) if any(i.has(x[0]) for i in index)), CHAIN[:2]
+            )
+            if axis == K and self.space.extents.get(GATE) == self.sizes.shape(a)[-1]:
+                axis = GATE
+            if (
+                self.space.extents.get(axis) != self.sizes.shape(a)[-1]
+                and not self._placements.is_depth_joined
+            ):
+                raise Unsupported("its products do not line up")
+            depth = self.space.at(axis)
+            total = self.inner((a, (*batch, row, depth)), (b, (*batch, depth, column)), columns, axis)
+        return self._scaled(node, total, index, mask)
 
-@dataclass(frozen=True)
-class Product:
-    a: Operand
-    b: Operand
-    depth: Symbol
+    # Inner products
 
+    def inner(self, a: Element, b: Element, columns: Symbol = KEY, depth: Symbol = K) -> int:
+        """A product whose columns an outer one sums along, whichever of its operands comes first."""
+        left, right = (b, a) if any(i.has(columns) for i in a[1]) else (a, b)
+        outer_axes = (N, *CHAIN[: CHAIN.index(columns) + 1])
+        product = self.times(self._along(left, (M, depth), outer_axes), right, depth, columns)
+        if not (self._placements.is_depth_joined and depth == K):
+            return product
+        a, b = (
+            (node, tuple(i.xreplace({K: GATE + self.space.extents[K]}) for i in at)) for node, at in (a, b)
+        )
+        return self.scalars.apply("add", product, self.inner(a, b, columns, GATE))
 
-class ProductTranslator(Translator):
-    def __init__(
-        self,
-        space: Space,
-        sizes: Sizes,
-        epilogue: Placements,
-        products: Mapping[Node, Product],
-        absorbed: Collection[Node],
-        rounds_every_op: bool,
-        strides: Mapping[Node, Index],
-    ) -> None:
-        super().__init__(space, M, sizes, {*absorbed, *epilogue.members}, rounds_every_op, strides)
-        self._epilogue, self._products = epilogue, products
-        # Whoever casts a product, as `nan_to_num` does, has to see the infinity that it overflows to.
-        self.stored = [anchor for anchor in products if is_cast(anchor)]
+    def times(self, left: int, right: Element, depth: Symbol, columns: Symbol) -> int:
+        if (dtype := dtype_of(fake(right[0]).dtype)) not in (*HALVES, FLOAT32):
+            raise Unsupported(f"a product of {dtype} is not supported")
+        operands = (
+            self.scalars.cast(left, dtype),
+            self._along(right, (depth, columns), {M, N, *CHAIN} - {depth, columns}),
+        )
+        dot = Dot(FLOAT32, *operands, self.space.edges([depth]), M, depth, columns, uses_tf32(dtype))
+        return self.scalars.add(dot)
 
-    def output(self, node: Node) -> None:
-        index, mask = self._epilogue.members[node]
-        tensor = self.sizes.tensor(node)
-        if node in self._epilogue.joined:
-            self.store_each(tensor, (M, N), mask, self._pieces(node, index, mask))
-            return
-        if not (scatter := scatter_of(node, self.sizes)):
-            value = self.value(node, index, mask)
-            copies = range(self._epilogue.space.extents[REPEAT] if any(i.has(REPEAT) for i in index) else 1)
-            indices = (tuple(self._in_copy(i, copy) for i in index) for copy in copies)
-            if any(each.index.has(REPEAT) for each in mask):
-                raise Unsupported("it keeps only some copies of a repeated element")
-            self.store(tensor, value, (M, N), mask, *indices)
-            return
-        scalars, at, extent = self.scalars, (index[scatter.dim],), tensor.shape[scatter.dim]
-        position = scalars.cast(self.value(scatter.positions, at, mask), INT64)
-        slot = self._wrapping_subscript(position, extent, at, mask)
-        value = self.value(scatter.values, index, mask)
-        self._destinations.append(scatter.destination)
-        written = tuple(slot if dim == scatter.dim else i for dim, i in enumerate(index))
-        self.store(replace(tensor, in_place=True), value, (M, N), mask, written)
+    def _along(self, element: Element, axes: tuple[Symbol, ...], not_along: Iterable[Symbol]) -> int:
+        operand = self._operand(*element, self.space.edges(axes), axes)
+        if not all(is_same_along(self.scalars, operand, other) for other in not_along):
+            raise Unsupported("its products do not line up")
+        return operand
 
-    def _pieces(self, node: Node, index: Index, mask: Mask) -> Iterator[tuple[int, Index]]:
-        named = arguments(node)
-        dim = named["dim"] % len(index)
-        for number, piece in enumerate(named["tensors"]):
-            position = expand(index[dim] + number * self.sizes.shape(piece)[dim])
-            yield self.value(piece, index, mask), (*index[:dim], position, *index[dim + 1 :])
+    # The tile's own products
 
-    def _in_copy(self, i: Expr, copy: int) -> Expr:
-        return self.space.simplify(i.xreplace({REPEAT: Integer(copy)})) if i.has(REPEAT) else i
-
-    def read(self, source: Node, user: Node, index: Index, mask: Mask = ()) -> int:
-        """Where a lane needs the element of a source that it computes itself, take the source's placement.
-
-        Mapping the user's index back through the view gives the same element, but sympy may spell it
-        differently, as `64 * (n // 64) + n % 64` for `n`. It would then pass for another column.
-        """
-        members = self._epilogue.members
-        if source in members and user in members:
-            own_index, own_mask = members[user]
-            follows = source in self._epilogue.follows.get(user, ()) or any(i.has(REPEAT) for i in index)
-            if follows and index == own_index and set(own_mask) <= set(mask):
-                return self.value(source, members[source][0], mask)
-        return super().read(source, user, index, mask)
-
-    def _evaluate(self, node: Node, index: Index, mask: Mask) -> int:
-        if node in self._products:
-            return self.finished(node, self._scaled(node, self._product_at(node, index, mask), index, mask))
-        reduction = node.all_input_nodes[0] if node.target is operator.getitem else node
-        if reduction in self._epilogue.groups and reduction in self._epilogue.members:
-            field = node.args[1] if node is not reduction else 0
-            return self.finished(node, self._reduced(reduction, index)[field])  # type: ignore[index]
-        return super()._evaluate(node, index, mask)
-
-    def _product_at(self, anchor: Node, index: Index, mask: Mask) -> int:
-        """Another column than a lane's own is found in its tile, or gets a second accumulator."""
-        *rows, column = index
-        *own_rows, own_column = self._epilogue.members[anchor][0]
+    def _in_the_tile(self, anchor: Node, index: Index, mask: Mask) -> int:
+        """Another column than a point's own is found in its row or its tile, or gets a second accumulator."""
+        oriented, scalars = self._placements.products[anchor].oriented, self.scalars
+        *rows, column = oriented(index)
+        *own_rows, own_column = oriented(self._placements.placed[anchor][0])
+        if rows == own_rows and column != own_column and self._placements.whole_rows:
+            return self._picked(self._dot(anchor, rows, own_column), column)
         if rows != own_rows or column.free_symbols - {N, *self.sizes.symbols}:
             raise Unsupported("a consumer reads the product in another row")
         distances = {0} if column == own_column else _distances(column, mask, self.space.extents[N])
         if distances <= {0}:
             return self._dot(anchor, rows, own_column)
-        distance = max(distances)
-        if distances - {0, distance} or distance & (distance - 1) or 2 * distance > WIDEST_GROUP:
+        distance, count = max(distances), self.space.extents[M]
+        # For a few rows the columns are renumbered, so that partners are neighbours whatever their distance.
+        is_in_a_tile = distance.bit_count() == 1 or (count.is_Integer and count <= FEW_ROWS)
+        if distances - {0, distance} or not is_in_a_tile or 2 * distance > WIDEST_GROUP:
             return self._dot(anchor, rows, column)
         own = self._dot(anchor, rows, own_column)
-        swapped = self.scalars.add(Swap(self.scalars.dtype(own), (own,), N, distance))
+        swapped = scalars.add(Swap(scalars.dtype(own), (own,), N, distance))
         if 0 not in distances:
             return swapped
-        return self.scalars.apply("where", self.add(Inside((Within(expand(column - N), ONE),))), own, swapped)
+        return scalars.apply("where", self._is_column(column), own, swapped)
+
+    def _is_column(self, column: Expr) -> int:
+        return self._translator.add(Inside((Within(expand(column - N), ONE),)))
+
+    def _picked(self, product: int, column: Expr) -> int:
+        """One column of a row, as the sum of that row with every other column counted as zero."""
+        if column.has(N):
+            raise Unsupported("a consumer reads the product in another column")
+        element = self.scalars.apply("where", self._is_column(column), product, 0.0)
+        return self.scalars.add(
+            Reduce(self.scalars.dtype(element), "sum", (element,), self.space.edges([N]), N)
+        )
 
     def _dot(self, anchor: Node, rows: Sequence[Expr], column: Expr) -> int:
-        a, b, depth = vars(self._products[anchor]).values()
-        k = ZERO if self.space.extents[depth] == 1 else depth
-        edge = column if column.has(N) or self.space.extents[N] != 1 else N
-        left = self._operand(a, (*rows, k), (M, depth), depth)
-        right = self._operand(b, (*(self._group(anchor) or rows[:-1]), k, column), (depth, edge), depth)
+        product = self._placements.products[anchor]
+        depth, (a, b) = product.depth, operands_of(anchor)[:: -1 if product.transposed else 1]
+        k, edge = self.space.at(depth), column if column.has(N) or self.space.extents[N] != 1 else N
+
+        def operand(node: Node, index: Index, edges: Index) -> int:
+            extents = product.oriented(self._translator.shape_in_memory(node))[-2:]
+            return self._operand(node, product.oriented(index), tuple(map(Within, edges, extents)), [depth])
+
+        left = operand(a, (*rows, k), (M, depth))
+        right = operand(b, (*(self._group(anchor) or rows[:-1]), k, column), (depth, edge))
         dtype, tf32 = matmul_op(anchor).accumulator, uses_tf32(self.scalars.dtype(left))
         dot = Dot(dtype, left, right, self.space.edges([depth]), M, depth, N, tf32)
         if not matmul_op(anchor).is_scaled:
@@ -154,7 +148,7 @@ class ProductTranslator(Translator):
         """
         counts, extents = fake(scale).shape, fake(operand).shape
         if guard_or_false(fake(scale).numel() == 1):
-            return self.value(scale, (ZERO,) * len(counts))
+            return self._translator.value(scale, (ZERO,) * len(counts))
         if len(counts) != len(extents):
             raise Unsupported("its scales do not have two dimensions")
         at = []
@@ -167,7 +161,7 @@ class ProductTranslator(Translator):
                 at.append(self.space.divmod(i, Integer(PROMOTED_DEPTH))[0])
             else:
                 raise Unsupported(f"{count} scales are not known to cover {extent} elements")
-        return self.value(scale, tuple(at))
+        return self._translator.value(scale, tuple(at))
 
     def _group(self, anchor: Node) -> Index:
         """The index of a row's weight, if the rows come in groups."""
@@ -175,18 +169,22 @@ class ProductTranslator(Translator):
             return ()
         if (count := self.space.extents[GROUP]) == 1:
             return (ZERO,)
-        bounds = tuple(self.load(offsets, (g,), (Within(g, count),)) for g in (GROUP - 1, GROUP))
-        return (self.named(offsets, lambda name: Group(name, count, (), bounds, axis=GROUP)),)
+        bounds = tuple(self._translator.load(offsets, (g,), (Within(g, count),)) for g in (GROUP - 1, GROUP))
+        return (self._translator.named(offsets, lambda name: Group(name, count, (), bounds, axis=GROUP)),)
 
-    def _operand(self, operand: Operand, index: Index, edges: tuple[Expr, Expr], depth: Symbol) -> int:
-        mask = tuple(map(Within, edges, self.sizes.shape(operand.node)[-2:]))
-        if operand.base not in self._inside:
-            return self.load(operand.node, index, mask, operand.views)
-        dtype = dtype_of(fake(operand.node).dtype)
-        element = self.scalars.cast(self.value(operand.node, index, self.space.unproved(mask)), dtype)
-        loaded = self.scalars.values[element]
-        if isinstance(loaded, Load) and Within(depth, self.space.extents[depth]) not in loaded.mask:
-            raise Unsupported("an operand does not stop at the end of the sum")
+    def _operand(self, node: Node, index: Index, mask: Mask, padded: Sequence[Symbol]) -> int:
+        """In its own dtype. One that is only loaded gives zeros past the ends of the `padded` axes."""
+        translator, base = self._translator, node
+        while base in translator.inside and (source := view_source(base)):
+            base = source
+        if base not in translator.inside:
+            return translator.load(node, index, mask)
+        computed = translator.value(node, index, self.space.unproved(mask))
+        element = self.scalars.cast(computed, dtype_of(fake(node).dtype))
+        if isinstance(load := self.scalars.values[element], Load):
+            return self.scalars.add(
+                replace(load, mask=tuple(dict.fromkeys(load.mask + self.space.edges(padded))))
+            )
         return element
 
     def _scaled(self, anchor: Node, total: int, index: Index, mask: Mask) -> int:
@@ -195,10 +193,11 @@ class ProductTranslator(Translator):
             at = Reshape(self.sizes.shape(bias), self.sizes.shape(anchor)[-1:]).backward(
                 self.space, index[-1:]
             )
-            return self.scalars.apply("add", total, self.value(bias, at, mask))
+            return self.scalars.apply("add", total, self._translator.value(bias, at, mask))
         if not matmul_op(anchor).bare:
             return total
-        named, scalars, pointwise = arguments(anchor), self.scalars, self.pointwise(anchor, index, mask)
+        named, scalars = arguments(anchor), self.scalars
+        pointwise = self._translator.pointwise(anchor, index, mask)
 
         def times(value: int, factor: object) -> int:
             scale = pointwise.operand(factor, FLOAT32)
@@ -212,26 +211,13 @@ class ProductTranslator(Translator):
             return total
         return scalars.apply("add", total, times(pointwise.operand(named["self"], FLOAT32), named["beta"]))
 
-    def _reduced(self, node: Node, index: Index) -> tuple[int, ...]:
-        if index != self._epilogue.members[node][0]:
-            raise Unsupported("a consumer reads the statistic of other columns")
-        operand, width = operand_of(node), self._epilogue.groups[node]
-        count = product(self.sizes.shape(operand)[dim] for dim in reduced_dims(node))
-        element = self.value(operand, *self._epilogue.members[operand])
-        mask = () if count == width else self.space.edges([N])
-        reducing = Reducing(
-            self.scalars, node, element, self.space.divmod(N, count)[1], count, mask, N, width
-        )
-        return REDUCTIONS[op_name(node)](reducing)
-
-
-def is_cast(node: Node) -> bool:
-    return any(op_name(reader) == "convert_element_type" for reader in final_readers(node.users))
-
 
 @functools.lru_cache(maxsize=4096)
 def _distances(column: Expr, mask: Mask, extent: Expr) -> set[int]:
-    """Each `n ^ column` where the mask may hold. A column outside the space counts as far away."""
+    """Each d, where the mask may hold, for which a column is n's partner in a run of 2 * d.
+
+    Any other column counts as far away.
+    """
     if not extent.is_Integer or column.free_symbols - {N}:
         return {2 * WIDEST_GROUP}
     n = np.arange(int(extent))
@@ -241,5 +227,7 @@ def _distances(column: Expr, mask: Mask, extent: Expr) -> set[int]:
             position = evaluate(condition.index, {N: n})
             used &= (position >= 0) & (position < int(condition.extent))
     columns = evaluate(column, {N: n}) + 0 * n
-    distances = np.where((columns >= 0) & (columns < len(n)), columns ^ n, 2 * WIDEST_GROUP)
+    gaps = np.abs(columns - n)
+    run = np.maximum(2 * gaps, 1)
+    distances = np.where((columns < len(n)) & (columns // run == n // run), gaps, 2 * WIDEST_GROUP)
     return set(np.unique(distances[used]).tolist())

@@ -1,5 +1,7 @@
 """ATen's reductions, in terms of the combiners."""
 
+import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -9,10 +11,17 @@ from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.nodes import arguments, fake, is_tensor, op_name
-from inductor_ext.region.dtypes import BOOL, INT32, INT64, DType, dtype_of
+from inductor_ext.region.candidate import hint
+from inductor_ext.region.dtypes import BFLOAT16, BOOL, FLOAT16, INT32, INT64, NARROW_FLOATS, DType, dtype_of
 from inductor_ext.region.index import Mask
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Position, Reduce
+
+_EXACT_TERMS = dict.fromkeys(NARROW_FLOATS, 2**16) | {FLOAT16: 2**13}
+"""How many equal numbers of a dtype add up in float32 without a rounding."""
+_MOST_TERMS = 2**40
+MOST_COORDINATES = 16
+_MOST_SELECTED, _MOST_CANDIDATES = 8, 512
 
 
 @dataclass(frozen=True)
@@ -52,14 +61,12 @@ class Reducing:
 
     def over_count(self, total: int, correction: float = 0) -> int:
         scalars, dtype = self.scalars, self.scalars.dtype(total)
-        if self.count.is_Integer:
-            return scalars.apply("rounded_divide", total, float(max(int(self.count) - correction, 0)))
-        count = scalars.cast(scalars.add(Position(INT64, self.count)), dtype)
-        return scalars.apply(
-            "rounded_divide",
-            total,
-            scalars.apply("maximum", scalars.apply("sub", count, float(correction)), 0.0),
-        )
+        count = scalars.count(self.count, dtype)
+        if correction and self.count.is_Integer:
+            count = scalars.constant(max(int(self.count) - correction, 0), dtype)
+        elif correction:
+            count = scalars.apply("maximum", scalars.apply("sub", count, float(correction)), 0.0)
+        return scalars.apply("rounded_divide", total, count)
 
     def truth(self, combiner: str) -> int:
         scalars = self.scalars
@@ -79,15 +86,59 @@ class Reducing:
         value = self.accumulate(name)
         return (value, self.located(f"arg{name}")) if "dim" in arguments(self.node) else (value,)
 
+    def selected(self) -> tuple[int, ...]:
+        """The value and the index of each of the top k in turn. One that is taken then loses every tie.
+
+        NaN is the greatest number, so among the least it counts as an infinity that comes after the others.
+        """
+        scalars, named, count = self.scalars, arguments(self.node), float(self.count)
+        element, position = (
+            scalars.rounded(self.element, self.dtype),
+            scalars.add(Position(INT32, self.position)),
+        )
+        combiner, worst = ("argmax", -math.inf) if named["largest"] else ("argmin", math.inf)
+        if not named["largest"]:
+            is_nan = scalars.apply("isnan", element)
+            element = scalars.apply("where", is_nan, worst, element)
+            position = scalars.apply("where", is_nan, scalars.apply("add", position, count), position)
+        results: list[int] = []
+        for _ in range(named["k"]):
+            value, index = (self.reduce(combiner, element, position, field=field) for field in range(2))
+            is_taken = scalars.apply("eq", position, index)
+            element = scalars.apply("where", is_taken, worst, element)
+            position = scalars.apply("where", is_taken, 2 * count, position)
+            if not named["largest"]:
+                was_nan = scalars.apply("ge", index, count)
+                value = scalars.apply("where", was_nan, math.nan, value)
+                index = scalars.apply("where", was_nan, scalars.apply("sub", index, count), index)
+            results += value, scalars.cast(index, INT64)
+        return tuple(results)
+
     def moments(self) -> tuple[int, int]:
-        """Two passes, which is cheapest for a row in registers. `online` makes it one for the others."""
+        """In passes, which is cheapest for a row in registers. `online` makes them one for the others."""
         scalars, correction = self.scalars, arguments(self.node).get("correction")
         if isinstance(correction, Node) or "unbiased" in arguments(self.node):
             raise Unsupported("the variance's correction is not a plain number")
-        mean = self.over_count(self.reduce("sum", self.element))
+        mean = self._exact_mean()
         deviation = scalars.apply("sub", self.element, mean)
         squares = self.reduce("sum", scalars.apply("mul", deviation, deviation))
         return self.over_count(squares, 1 if correction is None else correction), mean
+
+    def _exact_mean(self) -> int:
+        """Of equal elements it is that element, as in torch. A variance would square any error.
+
+        The terms are scaled down by a power of two, so that their sum cannot overflow.
+        """
+        scalars, element = self.scalars, self.element
+        source = scalars.narrow_source(element)
+        adds_exactly = source and self.count.is_Integer and self.count <= _EXACT_TERMS[source]
+        scale = 0.5 / (_EXACT_TERMS[BFLOAT16] if adds_exactly else _MOST_TERMS)
+        total = self.reduce("sum", scalars.apply("mul", element, scale))
+        mean = scalars.apply("mul", self.over_count(total), 1 / scale)
+        if adds_exactly:
+            return mean
+        error = self.over_count(self.reduce("sum", scalars.apply("sub", element, mean)))
+        return scalars.apply("add", mean, error)
 
     def exponentials(self) -> tuple[int, int]:
         peak = self.reduce("max", self.element)
@@ -111,13 +162,36 @@ REDUCTIONS: dict[str, Callable[[Reducing], tuple[int, ...]]] = {
     "var": lambda r: r.moments()[:1],
     "var_mean": Reducing.moments,
     "prepare_softmax_online": Reducing.exponentials,
+    "topk": Reducing.selected,
 }
 
 
 def is_reduction(node: Node) -> bool:
-    return (
-        op_name(node) in REDUCTIONS and sum(map(is_tensor, node.args)) == 1 and "other" not in arguments(node)
-    )
+    if op_name(node) == "topk":
+        named, scores = arguments(node), fake(operand_of(node))
+        is_of_floats = scores.is_floating_point() and scores.ndim > 0
+        return is_of_floats and is_a_short_selection(named["k"], scores.shape[named["dim"]])
+    return op_name(node) in REDUCTIONS and is_tensor(node.args[0])
+
+
+def is_a_short_selection(k: object, count: object) -> bool:
+    """Each of the k takes a pass, so the row has to stay in registers."""
+    is_few = isinstance(k, int) and 0 < k <= _MOST_SELECTED
+    return is_few and isinstance(count, int) and 1 < count <= _MOST_CANDIDATES
+
+
+def is_selected(node: Node) -> bool:
+    """The values or the indices of a `topk`. All k of a row are stored from one point."""
+    return node.target is operator.getitem and op_name(node.all_input_nodes[0]) == "topk"
+
+
+def is_a_short_sum(node: Node) -> bool:
+    """Of a few floats along one dimension, such as a point's coordinates. It can be written out."""
+    if op_name(node) != "sum" or not is_reduction(node) or len(dims := reduced_dims(node)) != 1:
+        return False
+    terms = fake(operand_of(node))
+    is_few = 0 < hint(terms.shape[dims[0]]) <= MOST_COORDINATES
+    return is_few and terms.is_floating_point() and terms.dtype == fake(node).dtype
 
 
 def operand_of(node: Node) -> Node:
@@ -127,7 +201,7 @@ def operand_of(node: Node) -> Node:
 def reduced_dims(node: Node) -> list[int]:
     """No dimensions means all of them, except to `any` and `all`."""
     named, rank = arguments(node), fake(operand_of(node)).ndim
-    given: Any = named.get("dim", named.get("dims"))
+    given: Any = named.get("dim")
     if given is None or (given == [] and op_name(node) not in ("any", "all")) or rank == 0:
         return list(range(rank))
     return sorted(dim % rank for dim in ([given] if isinstance(given, int) else given))

@@ -1,4 +1,4 @@
-"""Recognise a write of whole slices: into an input, such as a static KV cache, or into an empty tensor."""
+"""Recognise the writes by index that regions can do: of whole slices, or of one column in each row."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,15 @@ from inductor_ext.errors import Unsupported
 from inductor_ext.fx.nodes import SIZE_QUERIES, arguments, fake, is_tensor, op_name
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.views import final_readers
+from inductor_ext.region.index import ONE
+
+SLICE_WRITES = ("slice_scatter", "select_scatter")
+COLUMN_WRITES = ("scatter", "scatter_add", "index_put")
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """`destination.index_copy_(dim, positions, values)`"""
+    """`destination.index_copy_(dim, positions, values)`, into a static KV cache or an empty tensor."""
 
     destination: Node
     dim: int
@@ -53,3 +57,30 @@ def scatter_of(node: Node, sizes: Sizes) -> Scatter | None:
 def _is_returned(node: Node) -> bool:
     """The caller, or the backward pass, would get the input itself where it expects a tensor of its own."""
     return any(reader.op == "output" for reader in final_readers(node.users))
+
+
+def chosen_columns(node: Node) -> tuple[int, Node] | None:
+    """If an op reads or writes one column of each row: their dimension, and the tensor that names them.
+
+    gather(x, -1, labels[:, None]);  x[arange(len(x)), labels];  and the writes that are their gradients
+    """
+    if op_name(node) not in ("gather", "index", *COLUMN_WRITES):
+        return None
+    named, shape_of = arguments(node), Sizes().shape
+    shape, written = shape_of(named["self"]), named.get("src", named.get("values"))
+    if "indices" not in named and shape:
+        dim, columns = named["dim"] % len(shape), named["index"]
+        for_each_row = (*shape[:dim], ONE, *shape[dim + 1 :])
+    elif len(shape) == len(named.get("indices", ())) == 2 and _counts_up(rows := named["indices"][0]):
+        dim, columns, for_each_row = 1, named["indices"][1], shape[:1]
+        if not columns or fake(columns).dtype != torch.int64 or shape_of(rows) != for_each_row:
+            return None
+    else:
+        return None
+    fits = all(shape_of(each) == for_each_row for each in (columns, written or columns))
+    return (dim, columns) if fits and not isinstance(named.get("value"), Node) else None
+
+
+def _counts_up(node: Node | None) -> bool:
+    named = arguments(node) if node and op_name(node) == "iota" else {}
+    return (named.get("start"), named.get("step")) == (0, 1)

@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import Any, cast
 
-from sympy import Expr, Symbol
+from sympy import Expr, Integer, Symbol
 from torch.fx import Node
 
-from inductor_ext.fx.nodes import LOOKUPS, arguments, fake, op_name
+from inductor_ext.fx.nodes import LOOKUPS, ROUNDS, arguments, fake, op_name
 from inductor_ext.fx.pointwise import Pointwise
+from inductor_ext.fx.scatter import COLUMN_WRITES, chosen_columns
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.views import Broadcast, operand_view, view_of, view_source, written_slice
 from inductor_ext.region.candidate import Candidate
-from inductor_ext.region.dtypes import INT64, dtype_of
-from inductor_ext.region.index import ZERO, Index, Mask, Space, Within, expand, symbol
+from inductor_ext.region.dtypes import INT32, INT64, dtype_of
+from inductor_ext.region.index import (
+    ONE,
+    ZERO,
+    Index,
+    Mask,
+    Space,
+    Within,
+    contiguous_strides,
+    expand,
+    symbol,
+)
 from inductor_ext.region.ranges import as_index, lies_within, range_of
 from inductor_ext.region.region import Axis, Kind, Region, Tensor
 from inductor_ext.region.scalars import Scalars
@@ -21,7 +33,7 @@ from inductor_ext.region.values import Inside, Load, Position, Store, Subscript,
 _Element = tuple[Node, Index, Mask]
 _MOST_DEPTH = 12
 ASSEMBLING = ("empty", "copy", "repeat", "slice_scatter", "select_scatter", "constant_pad_nd")
-"""A region takes these only to unpack an operand. Elsewhere Inductor does them in place."""
+"""A region takes these to unpack an operand, or to write into zeros. Inductor does the others in place."""
 
 
 class _TooDeep(Exception):
@@ -37,18 +49,16 @@ class Translator:
         sizes: Sizes,
         inside: Collection[Node],
         rounds_every_op: bool = False,
-        strides: Mapping[Node, Index] | None = None,
+        layouts: Mapping[Node, Tensor] | None = None,
     ) -> None:
-        """Nodes `inside` are computed, and all others loaded, with their own strides or with `strides`."""
+        """Nodes `inside` are computed, and all others loaded, as they lie or as `layouts` says they will."""
         self.space, self.sizes, self.scalars = Space(space.extents), sizes, Scalars()
         self._axes, self._rows = tuple(Axis(*item) for item in space.extents.items()), rows
         self._subscripts: dict[Symbol, int] = {}
         self._subscript_names: dict[object, Symbol] = {}
-        self.known: dict[Node, int] = {}
-        """Nodes that are only ever read at one index, with their values there."""
-        self.stored: Collection[Node] = ()
+        self.stored: set[Node] = set()
         """Nodes whose readers see them rounded, as they would lie in memory."""
-        self._inside, self._rounds_every_op, self._strides = inside, rounds_every_op, strides or {}
+        self.inside, self._rounds_every_op, self._layouts = inside, rounds_every_op, layouts or {}
         self._inputs: dict[Node, Tensor] = {}
         self._outputs: list[Tensor] = []
         self._stores: list[Store] = []
@@ -58,8 +68,6 @@ class Translator:
 
     def value(self, node: Node, index: Index, mask: Mask = ()) -> int:
         """One element of a node, as it is held between ops. Memory is read only under the mask."""
-        if node in self.known:
-            return self.known[node]
         element = node, index, mask
         if element not in self._memo:
             if self._depth == _MOST_DEPTH:
@@ -84,6 +92,10 @@ class Translator:
             except _TooDeep as further:
                 pending.append(further.element)
 
+    def indices_of(self, node: Node) -> set[Index]:
+        """Those that it has been evaluated at."""
+        return {index for each, index, _ in self._memo if each is node}
+
     def read(self, source: Node, user: Node, index: Index, mask: Mask = ()) -> int:
         """The element of an operand that belongs to one element of a view or a pointwise op."""
         return self.value(source, operand_view(user, source, self.sizes).backward(self.space, index), mask)
@@ -92,13 +104,13 @@ class Translator:
         return Pointwise(self.scalars, self.sizes, lambda source: self.read(source, node, index, mask))
 
     def finished(self, node: Node, value: int) -> int:
-        """Round an op's result to its dtype where eager's roundings are being emulated, or it is stored."""
-        if not self._rounds_every_op and node not in self.stored:
+        """Round an op's result to its dtype, where its readers have to see what eager's would."""
+        if not (self._rounds_every_op or node in self.stored or node.meta.get(ROUNDS)):
             return value
         return self.scalars.rounded(value, dtype_of(fake(node).dtype))
 
     def _evaluate(self, node: Node, index: Index, mask: Mask) -> int:
-        if node not in self._inside:
+        if node not in self.inside:
             address = self.space.linearize(index, self._tensor(node).strides)
             if not self.space.unproved(map(Within, index, self._tensor(node).shape)):
                 mask = ()  # Without it, the pieces of a `cat` share their loads.
@@ -109,8 +121,15 @@ class Translator:
             named = arguments(node)
             position = expand(self.sizes(named["start"]) + self.sizes(named["step"]) * index[0])
             return self.add(Position(dtype_of(fake(node).dtype), position))
+        if op_name(node) == "inductor_random":
+            seeds, number = cast(Any, node.args[1]).args
+            position = self.space.linearize(index, contiguous_strides(self.sizes.shape(node)))
+            seed = self.value(seeds, (Integer(number),))
+            return self.scalars.apply("philox", seed, self.add(Position(INT32, position)))
         if op_name(node) == "cat":
             return self._concatenated(node, index, mask)
+        if op_name(node) in COLUMN_WRITES:
+            return self._with_column_written(node, index, mask)
         if op_name(node) in ASSEMBLING:
             return self._assembled(node, index, mask)
         if op_name(node) in LOOKUPS:
@@ -167,7 +186,8 @@ class Translator:
             at, extent = broadcast.backward(self.space, index[first:last]), self.sizes.shape(source)[dim]
             picked, used = self._index_from(each, at, mask)
             known = as_index(self.scalars.values, picked, self.space)
-            is_known = known is not None and self.space.holds(Within(known, extent))
+            counts_rows = (known,) == at and self.sizes.shape(each) == (extent,)
+            is_known = known is not None and (counts_rows or self.space.holds(Within(known, extent)))
             chosen.append(known if is_known else self._wrapping_subscript(picked, extent, at, used))
         return self.value(source, (*index[:first], *chosen, *index[last:]), mask)
 
@@ -180,17 +200,35 @@ class Translator:
         wrapped = scalars.apply("where", scalars.apply("lt", picked, 0.0), from_end, picked)
         return self._subscript(wrapped, extent, at, mask)
 
+    def _with_column_written(self, node: Node, index: Index, mask: Mask) -> int:
+        """`x.scatter(-1, labels, y)` is `where(column == labels, y, x)`, as in the gradient of a pick."""
+        named, scalars, dtype = arguments(node), self.scalars, dtype_of(fake(node).dtype)
+        dim, columns = cast(tuple[int, Node], chosen_columns(node))
+        is_indexing = "indices" in named
+        row = index[:1] if is_indexing else (*index[:dim], ZERO, *index[dim + 1 :])
+        picked, used = self._index_from(columns, row, mask)
+        subscript = self._wrapping_subscript if is_indexing else self._subscript
+        column = subscript(picked, self.sizes.shape(node)[dim], row, used)
+        old, given = self.read(named["self"], node, index, mask), named.get("src", named.get("values"))
+        written = self.value(given, row, mask) if given else scalars.constant(named["value"], dtype)
+        if op_name(node) == "scatter_add" or named.get("accumulate"):
+            written = self.finished(node, scalars.apply("add", old, written))
+        is_chosen = self.add(Inside((Within(expand(index[dim] - column), ONE),)))
+        return scalars.apply("where", is_chosen, written, old)
+
     def _concatenated(self, node: Node, index: Index, mask: Mask) -> int:
         named, scalars = arguments(node), self.scalars
-        dim, start, result = named["dim"] % len(index), ZERO, None
+        dim, start, places = named["dim"] % len(index), ZERO, list[tuple[Node, Within]]()
         for piece in named["tensors"]:
-            here = Within(expand(index[dim] - start), self.sizes.shape(piece)[dim])
+            places.append((piece, here := Within(expand(index[dim] - start), self.sizes.shape(piece)[dim])))
+            start += here.extent
+        result = None
+        for piece, here in [each for each in places if self.space.holds(each[1])] or places:
             position = ZERO if here.extent == 1 else here.index
             value = self.value(piece, (*index[:dim], position, *index[dim + 1 :]), (*mask, here))
             result = (
                 value if result is None else scalars.apply("where", self.add(Inside((here,))), value, result)
             )
-            start += here.extent
         assert result is not None
         return result
 
@@ -210,27 +248,28 @@ class Translator:
             shifts = (*[ZERO] * (len(shape) - len(before)), *before)
             at = tuple(expand(i - shift) for i, shift in zip(index, shifts, strict=True))
             here = self.space.unproved(map(Within, at, shape))
-            kept, fill = (
-                self.value(named["self"], at, (*mask, *here)),
-                scalars.constant(named["value"], dtype),
-            )
+            kept = self.value(named["self"], at, (*mask, *here))
+            fill = scalars.constant(named["value"], dtype)
             return scalars.apply("where", self.add(Inside(here)), kept, fill) if here else kept
         at, here = written_slice(node, self.sizes).within(self.space, index)
         written, old = self.value(named["src"], at, (*mask, *here)), self.value(named["self"], index, mask)
         return scalars.apply("where", self.add(Inside(here)), scalars.rounded(written, dtype), old)
 
-    def load(self, node: Node, index: Index, mask: Mask, views: Collection[Node] = ()) -> int:
-        """An element as it lies in memory behind some views, under exactly this mask."""
-        while node in views and (source := view_source(node)):
+    def load(self, node: Node, index: Index, mask: Mask) -> int:
+        """An element as it lies in memory, behind the views that are inside, under exactly this mask."""
+        while node in self.inside and (source := view_source(node)):
             node, index = source, view_of(node, self.sizes).backward(self.space, index)
         address = self.space.linearize(index, self._tensor(node).strides)
         return self.add(Load(self._tensor(node).dtype, list(self._inputs).index(node), address, mask))
 
     def _tensor(self, node: Node) -> Tensor:
         if node not in self._inputs:
-            tensor = self.sizes.tensor(node)
-            self._inputs[node] = replace(tensor, strides=self._strides.get(node, tensor.strides))
+            self._inputs[node] = self._layouts.get(node) or self.sizes.tensor(node)
         return self._inputs[node]
+
+    def shape_in_memory(self, node: Node) -> Index:
+        """A padded copy is larger than the node that it stands for."""
+        return self._layouts[node].shape if node in self._layouts else self.sizes.shape(node)
 
     def _with_edges(self, index: Iterable[Expr], mask: Mask) -> Mask:
         """An access stops at the end of each axis that its index or its mask moves with."""
@@ -249,17 +288,14 @@ class Translator:
     ) -> None:
         output, mask = len(self._outputs), mask + self.space.edges(axes)
         for element, index in elements:
-            value, address = (
-                self.scalars.cast(element, tensor.dtype),
-                self.space.linearize(index, tensor.strides),
-            )
+            value = self.scalars.cast(element, tensor.dtype)
+            address = self.space.linearize(index, tensor.strides)
             self._stores.append(Store(output, value, axes, address, mask, self._subscripts_in(address)))
         self._outputs.append(tensor)
 
-    def candidate(self, kind: Kind) -> Candidate[Node]:
+    def candidate(self, kind: Kind, whole_rows: bool = False) -> Candidate[Node]:
         inputs, sizes = tuple(self._inputs.values()), tuple(self.sizes.passed)
         program = tuple(self._outputs), tuple(self.scalars.values), tuple(self._stores)
-        region = Region(
-            kind, self._axes, self._rows, len(sizes), inputs, *program, exact=self._rounds_every_op
-        )
+        region = Region(kind, self._axes, self._rows, len(sizes), inputs, *program)
+        region = replace(region, exact=self._rounds_every_op, whole_rows=whole_rows)
         return Candidate(region, tuple(self._inputs), sizes, tuple(self._destinations)).with_region(region)

@@ -7,7 +7,7 @@ other way, with the mask under which the element is in the view at all.
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from sympy import Expr
 from torch.fx import Node
@@ -179,7 +179,9 @@ def written_slice(node: Node, sizes: Sizes) -> Slice:
 
 def _piece(node: Node, split: Node, sizes: Sizes) -> View:
     pieces, position = fake(split), node.args[1]
-    dim = arguments(split)["dim"] % pieces[0].ndim
+    dim = arguments(split)["dim"] % fake(split.all_input_nodes[0]).ndim
+    if op_name(split) == "unbind":
+        return Slice(dim, sizes(cast(int, position)), ONE, drops_dim=True)
     start = sum((sizes(piece.shape[dim]) for piece in pieces[:position]), ZERO)
     return Slice(dim, start, sizes.shape(node)[dim])
 
@@ -192,7 +194,7 @@ def _dims(node: Node) -> tuple[int, ...]:
     return tuple(dim % max(fake(node).ndim, 1) for dim in list(arguments(node).values())[1])
 
 
-_SPLITS = ("split", "split_with_sizes")
+_SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 _VIEWS: dict[str, Callable[[Node, Node, Sizes], View]] = {
     "permute": lambda node, source, sizes: Permute(_dims(node)),
     "expand": lambda node, source, sizes: Broadcast(sizes.shape(source), sizes.shape(node)),
@@ -211,8 +213,7 @@ def view_source(node: Node) -> Node | None:
         return None
     if node.target is operator.getitem:
         return source if op_name(source) in _SPLITS else None
-    reinterprets = op_name(node) == "view" and "dtype" in arguments(node)
-    return source if op_name(node) in _VIEWS and not reinterprets else None
+    return source if op_name(node) in _VIEWS else None
 
 
 def final_readers(users: Iterable[Node]) -> Iterator[Node]:

@@ -1,36 +1,27 @@
 """The entry point that `torch.compile(backend="inductor_ext")` finds."""
 
+import collections
 import functools
 import logging
-import pkgutil
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext.errors import Unsupported
+from inductor_ext.inductor.insides import require_insides
 from inductor_ext.inductor.settings import lacks_python_wrapper, split_settings, users_passes
 from inductor_ext.options import Options
 from inductor_ext.runtime.devices import device_target
 
 log = logging.getLogger(__name__)
 
-_RELIED_ON = (
-    "torch._inductor.config:post_grad_custom_pre_pass",
-    "torch._inductor.ir:ExternKernel.realize_input",
-    "torch._inductor.ir:ExternKernel.require_exact_strides",
-    "torch._inductor.ir:ExternKernel.unwrap_storage",
-    "torch._inductor.ir:MutationOutput",
-    "torch._inductor.ir:NoneLayout",
-    "torch._inductor.lowering:empty_strided",
-    "inductor_ext.inductor.graph_pass:RegionPass",
-    "inductor_ext.kernel:Kernel",
-)
-"""What would be missed too late to turn back, and the modules whose imports name the rest."""
+_CHECKPOINT_FLAG = "skip_fwd_side_effects_in_bwd_under_checkpoint"
 
 
 class Backend:
@@ -46,9 +37,7 @@ class Backend:
         name: str | None = None,
     ) -> Any:
         ours, patches = split_settings(mode, options)
-        if _has_a_target(graph, example_inputs, ours, patches):
-            ending = getattr(graph, "compile_subgraph_reason", None)
-            patches = _with_our_pass(ours, patches, breaks=bool(ending and ending.graph_break))
+        patches = settings_for(graph, example_inputs, ours, patches) or patches
         named: dict[str, Any] = {"compile_region_name": name} if name else {}
         return compile_fx(graph, example_inputs, config_patches=patches, **named)
 
@@ -73,6 +62,36 @@ def inductor_config(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     return _with_our_pass(ours, patches) if _finds_torchs_insides() else patches
 
 
+def settings_for(
+    graph: GraphModule, inputs: Sequence[Any], ours: Options, patches: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """Inductor's settings with our passes, if the graph can use them. None if they are there already."""
+    if not _has_a_target(graph, inputs, ours, patches):
+        return dict(patches)
+    from inductor_ext.inductor.joint_pass import has_joint_passes
+
+    if has_joint_passes(patches):
+        return None
+    if any(_CHECKPOINT_FLAG in cause for cause in breaks_so_far()):
+        _warn_of_checkpointing()
+    ending = getattr(graph, "compile_subgraph_reason", None)
+    return _with_our_pass(ours, patches, breaks=bool(ending and ending.graph_break))
+
+
+def breaks_so_far() -> collections.Counter[str]:
+    """Dynamo's causes, in this process."""
+    return counters["graph_break"] + counters["unimplemented"]
+
+
+@functools.cache
+def _warn_of_checkpointing() -> None:
+    log.warning(
+        "Dynamo has given up on a block that has a side effect, such as a checkpointed layer, so no kernel "
+        "of inductor_ext runs in it. For checkpointing, set torch._dynamo.config.%s = True",
+        _CHECKPOINT_FLAG,
+    )
+
+
 def _with_our_pass(ours: Options, patches: Mapping[str, Any], breaks: bool = False) -> dict[str, Any]:
     from inductor_ext.inductor.graph_pass import RegionPass
     from inductor_ext.inductor.joint_pass import with_joint_passes
@@ -85,8 +104,7 @@ def _with_our_pass(ours: Options, patches: Mapping[str, Any], breaks: bool = Fal
 
 def _finds_torchs_insides() -> bool:
     try:
-        for name in _RELIED_ON:
-            pkgutil.resolve_name(name)
+        require_insides()
     except (ImportError, AttributeError) as error:
         _say_once(f"torch {torch.__version__} or its Triton lacks something that the backend needs ({error})")
         return False

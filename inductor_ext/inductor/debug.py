@@ -9,7 +9,7 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 from torch.fx import Graph
 
-from inductor_ext import pipeline
+from inductor_ext.codegen import pipeline
 from inductor_ext.fx.nodes import source_line
 from inductor_ext.region import codec, op
 from inductor_ext.region.printer import print_region

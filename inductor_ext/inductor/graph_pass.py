@@ -13,17 +13,20 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
-import inductor_ext.inductor.lowering  # noqa: F401  (registers the lowering)
-from inductor_ext import pipeline
+from inductor_ext.codegen import pipeline
 from inductor_ext.errors import BuildError, BuildWarning, InvarianceWarning, SkipWarning, Unsupported
 from inductor_ext.fx.matmuls import allows_tf32
 from inductor_ext.fx.nodes import source_line
 from inductor_ext.inductor.autotune import Stopwatch, stopwatch_for
 from inductor_ext.inductor.debug import record_kernels
+from inductor_ext.inductor.decompositions import decompose
+from inductor_ext.inductor.lowering import keep_strides
+from inductor_ext.inductor.sampling import draw_by_argmax
 from inductor_ext.inductor.settings import compile_threads, lacks_python_wrapper, source_digest, uuids_of
+from inductor_ext.inductor.spellings import as_inductor_writes_them
 from inductor_ext.options import Options
-from inductor_ext.plan.attention.shielding import unshield
 from inductor_ext.plan.declined import Declined
+from inductor_ext.plan.joint.patterns import reveal_attention
 from inductor_ext.plan.passes import plan
 from inductor_ext.plan.uncovered import uncovered
 from inductor_ext.plan.workspace import Lessons, TargetOf, Workspace
@@ -40,28 +43,39 @@ _SKIPPED: set[str] = set()
 def take_regions(
     graph: Graph, target_of: TargetOf, options: Options, skipped: set[str], referee: Stopwatch | None = None
 ) -> list[Declined]:
-    """Plan on a copy of the graph until every kernel of the plan builds as planned, and then commit that.
+    """The names that the option `skip` has matched are added to `skipped`."""
+    reveal_attention(graph)
+    decompose(graph)
+    draw_by_argmax(graph)
+    declined = _planned(graph, target_of, options, skipped, referee)
+    as_inductor_writes_them(graph)
+    return declined
 
-    The names that the option `skip` has matched are added to `skipped`.
-    """
-    unshield(graph)
+
+def _planned(
+    graph: Graph, target_of: TargetOf, options: Options, skipped: set[str], referee: Stopwatch | None
+) -> list[Declined]:
+    """Plan on a copy of the graph until every kernel of the plan builds as planned, and then commit that."""
     lessons, referee = Lessons(), None if options.batch_invariant else referee
     while True:
         workspace = Workspace(graph, target_of, options, config.emulate_precision_casts, lessons, referee)
         try:
             declined = plan(workspace)
         except Exception as error:
-            return _give_up(options, "planning failed", error)
+            report_failure(options, "planning failed", error, "the whole graph")
+            return []
         try:
             skipped.update({launch.spec.name for launch in workspace.launches.values()} & set(options.skip))
             if not _learnt_more(workspace, lessons):
                 break
         except OSError as error:
-            return _give_up(options, "Triton cannot use its cache or its tools", error)
+            report_failure(options, "Triton cannot use its cache or its tools", error, "the whole graph")
+            return []
     for node, launch in workspace.launches.items() if referee else ():
         node.update_arg(0, op.dumps(referee.fastest(launch.spec)[0]))  # type: ignore[union-attr]
     if workspace.has_changes:
         workspace.scratch.commit()
+        keep_strides(graph)
     if options.batch_invariant and (left := uncovered(graph)):
         message = f"batch_invariant does not cover {', '.join(left)}: their bits may depend on the batch"
         warnings.warn(message, InvarianceWarning, stacklevel=2)
@@ -74,6 +88,10 @@ def _learnt_more(workspace: Workspace, lessons: Lessons) -> bool:
     if unwanted := [launch.origins for launch in launches.values() if launch.spec.name in options.skip]:
         lessons.skipped.update(*unwanted)
         return True
+    if disappointments := workspace.disappointments():
+        # Each decline may bring another, so after the second attempt nothing is counted on.
+        lessons.doubted.update(workspace.scratch.originals.values() if lessons.doubted else disappointments)
+        return True
     nodes = {launch.spec: node for node, launch in launches.items()}
     errors = pipeline.build_all(nodes, compile_threads())
     for spec, error in errors.items():
@@ -81,26 +99,22 @@ def _learnt_more(workspace: Workspace, lessons: Lessons) -> bool:
             raise error
         lessons.failed[spec.region] = str(error)
         if not isinstance(error, Unsupported):
-            lessons.failed[spec.region] = reason = (
-                f"{spec.name} failed to build: {type(error).__name__}: {error}"
-            )
-            _report(options, f"{reason}\nIt comes from {source_line(nodes[spec])}", error, "it")
+            what = f"{spec.name} failed to build"
+            lessons.failed[spec.region] = f"{what}: {type(error).__name__}: {error}"
+            report_failure(options, what, error, "it", source_line(nodes[spec]))
     if errors or options.batch_invariant:
         return bool(errors)
     known = len(lessons.slowdowns)
     for spec, node in nodes.items():
         slowdown = pipeline.build(spec, pipeline.traced_variant(spec), spec.hints).slowdown
-        if slowdown > 1 and spec.region.kind == "matmul":
+        if slowdown > 1 and spec.region.is_matmul:
             lessons.slowdowns.setdefault(launches[node].priced_as, slowdown)
     return len(lessons.slowdowns) > known
 
 
-def _give_up(options: Options, what: str, error: Exception) -> list[Declined]:
-    _report(options, f"{what}: {type(error).__name__}: {error}", error, "the whole graph")
-    return []
-
-
-def _report(options: Options, message: str, error: Exception, left: str) -> None:
+def report_failure(options: Options, what: str, error: Exception, left: str, origin: str = "") -> None:
+    """A warning, or an error where all that we support is claimed."""
+    message = f"{what}: {type(error).__name__}: {error}" + f"\nIt comes from {origin}" * bool(origin)
     if options.claims_all:
         raise BuildError(message) from error
     warnings.warn(f"{message}\nInductor compiles {left} instead.", BuildWarning, stacklevel=2)

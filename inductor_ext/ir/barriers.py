@@ -47,7 +47,7 @@ def _is_derived(op: Op) -> bool:
 
 def count_barriers(block: Block) -> int:
     """Block barriers and fences."""
-    return sum(map(_is_derived, block.walk()))
+    return sum(_is_derived(op) or op.opcode == "await_loads" for op in block.walk())
 
 
 def _renamed(op: Op, names: Mapping[Value, Value]) -> Op:

@@ -90,9 +90,10 @@ class Builder:
     def program_id(self) -> Expr:
         return self.as_index(self.emit("block", Type(INT32), "program_id"))
 
-    def lanes(self, name: str, count: int, dim: int) -> Expr:
-        """0 to count - 1 along one dimension of a matrix."""
-        return self.as_index(self.emit(name, Type(INT32, (count, 1) if dim == 0 else (1, count)), "arange"))
+    def lanes(self, name: str, count: int, dim: int, vector: int | None = None) -> Expr:
+        """0 to count - 1 along one dimension of a matrix. No thread loads more than a `vector` of them."""
+        type = Type(INT32, (count, 1) if dim == 0 else (1, count))
+        return self.as_index(self.emit(name, type, "arange", attribute=vector))
 
     def index(self, name: str, expr: Expr | int) -> Value:
         expr = sympy.sympify(expr)

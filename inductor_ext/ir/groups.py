@@ -23,7 +23,7 @@ from schedules.units import next_power_of_two
 class GroupedTiling(MatmulTiling):
     @property
     def _group_of_row(self) -> Group:
-        [group] = self.frame.region.groups.values()
+        [group] = self.function.region.groups.values()
         return group
 
     def tiles_down(self) -> Expr:
@@ -35,7 +35,7 @@ class GroupedTiling(MatmulTiling):
         builder, scope, rows = self.builder, self.scope(corner), self.extents[self.rows]
         tile, _ = Space({}).divmod(corner[self.rows], Integer(self.height))
         number, first, stop = self._search(scope, tile)
-        scope.known.update(dict.fromkeys(self.frame.region.groups, number))
+        scope.known.update(dict.fromkeys(self.function.region.groups, number))
         scope = replace(scope, stops={Within(self.rows, rows): symbol(stop.name)})
         has_rows = builder.inside("has_rows", [Bound(symbol(first.name), symbol(stop.name))])
         assert has_rows is not None

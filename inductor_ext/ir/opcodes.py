@@ -28,7 +28,7 @@ _READS, _WRITES = Effects(ordered=True, reads=1), Effects(lasting=True, writes=1
 OPCODES: dict[str, Effects] = {
     # Each comment is: (operands; attribute) -> result.
     "program_id": PURE,  # () -> this block's number
-    "arange": PURE,  # () -> 0, 1, ... along the one dimension of its shape that is longer than 1
+    "arange": PURE,  # (; [longest vector]) -> 0, 1, ... along the one dimension that is longer than 1
     "constant": PURE,  # (; literal) -> that literal, filling the result's shape
     "index": PURE,  # (integers; expression) -> its value
     "inside": PURE,  # (integers; bounds) -> whether all of them hold
@@ -56,7 +56,9 @@ OPCODES: dict[str, Effects] = {
     "box_load": ORDERED,  # (descriptor, at) -> its block there, zero past the edges
     "box_store": LASTING,  # (descriptor, tile, at)
     "prefetch": LASTING,  # (pointer, mask): each line is on its way to L2
+    "signal_successor": LASTING,  # (flag): if it is set, the kernel after may start
     "await_predecessor": LASTING,  # (): the kernel before has ended, and the one after may start
+    "await_loads": LASTING,  # (): every warp has loaded what the next store may overwrite
     "when": ORDERED,  # (condition, initial values) -> what the body yields if it runs, and else those
     "loop": ORDERED,  # (stop, initial values; Range) -> what the body yielded last
     # The rest are explicit about shared memory, asynchronous work and waiting.

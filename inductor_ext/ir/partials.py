@@ -9,8 +9,8 @@ from inductor_ext.ir.program import Shape, Type, Value
 from inductor_ext.region.combiners import COMBINERS, identity_of
 from inductor_ext.region.values import Reduce
 
-Elements = tuple[Value, Value | None]
-"""A tile of elements, and the mask of the lanes that count."""
+Elements = tuple[tuple[Value, ...], Value | None]
+"""A tile of each of a reduction's elements, and the mask of the lanes that count."""
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,12 @@ def summarise(
     Each reduction's result takes the `shape`, if one is given, before anything reads it.
     """
 
-    def fold(cheap: str, term: Callable[[Value], Value | float]) -> Value:
+    def fold(cheap: str, term: Callable[..., Value | float]) -> Value:
         lanes = []
-        for element, valid in slices:
-            if isinstance(value := term(element), float):
-                value = builder.constant("c", Type(element.type.dtype), repr(value))
-            lanes.append(padded(builder, cheap, [value], valid, element.type.shape))
+        for elements, valid in slices:
+            if isinstance(value := term(*elements), float):
+                value = builder.constant("c", Type(elements[0].type.dtype), repr(value))
+            lanes.append(padded(builder, cheap, [value], valid, elements[0].type.shape))
         [folded] = reduce(builder, [merged(builder, lanes)], *dims)
         return folded.fields[0] if shape is None else builder.reshape(folded.fields[0], shape)
 

@@ -17,9 +17,9 @@ from inductor_ext.transforms.nest import Loop
 
 class Peeling:
     def __init__(self, scope: Tiles, loop: Loop, row_start: Expr, vector: int) -> None:
-        self._scope, self._axis, builder = scope, loop.axis, scope.frame.builder
+        self._scope, self._axis, builder = scope, loop.axis, scope.function.builder
         self._edges = frozenset(each for each in loop.mask if each.index.coeff(loop.axis) == 1)
-        self._reach = scope.frame.region.extents[loop.axis] + 2 * vector
+        self._reach = scope.function.region.extents[loop.axis] + 2 * vector
         size, start = Integer(vector), scope.at(row_start)
         # The row's start then cancels out of each address, which leaves Triton a multiple of the vector.
         self._head = (
@@ -37,8 +37,8 @@ class Peeling:
 
     def body(self, start: Expr, width: int) -> Tiles:
         """So many of the body's elements."""
-        offsets = self._scope.frame.builder.let(
-            "offsets", start + self._scope.frame.builder.lanes("columns", width, 1)
+        offsets = self._scope.function.builder.let(
+            "offsets", start + self._scope.function.builder.lanes("columns", width, 1)
         )
         tiles = self._scope.within(self._axis, start, self._head + offsets, self._reach + width, (1, width))
         return replace(tiles, edge=Edge(self._edges, (Bound(offsets, self._body),)))

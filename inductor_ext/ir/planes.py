@@ -1,4 +1,4 @@
-"""One step of a packed weight as a product for each plane. `transforms/planes.py` says why.
+"""One step of a packed weight as a product for each plane. `transforms/packed/planes.py` says why.
 
 a @ unpack(w)  ->  a[:, 0::2] @ low_bits(w) + a[:, 1::2] @ high_bits(w)
 """
@@ -10,7 +10,7 @@ from inductor_ext.ir.program import Type, Value
 from inductor_ext.ir.tiles import Tiles
 from inductor_ext.region.dtypes import FLOAT32, DType
 from inductor_ext.region.values import Dot, Load
-from inductor_ext.transforms.planes import Code, Paired, Term, terms_in_pairs
+from inductor_ext.transforms.packed.planes import Code, Paired, Term, terms_in_pairs
 
 
 def dealt_out(builder: Builder, tile: Value, count: int) -> list[Value]:
@@ -24,7 +24,7 @@ def dealt_out(builder: Builder, tile: Value, count: int) -> list[Value]:
 
 def unpack(dot: Dot, planes: Sequence[Tiles]) -> None:
     """Load what the planes share once, and leave in each scope what pairs can compute."""
-    first, region = planes[0], planes[0].frame.region
+    first, region = planes[0], planes[0].function.region
     for position in region.needed_for([dot.right], given=first.known):
         value = region.values[position]
         if isinstance(value, Load) and position not in first.known and first.is_alike_in_every_plane(value):
@@ -35,11 +35,11 @@ def unpack(dot: Dot, planes: Sequence[Tiles]) -> None:
     for number, tiles in enumerate(planes):
         for position, term in terms_in_pairs(region, dot, len(planes), number).items():
             dtype = region.values[position].dtype
-            tiles.known[position] = _converted(tiles.frame.builder, _evaluated(term, tiles, half), dtype)
+            tiles.known[position] = _converted(tiles.function.builder, _evaluated(term, tiles, half), dtype)
 
 
 def _evaluated(term: Term, tiles: Tiles, half: DType) -> Value:
-    builder = tiles.frame.builder
+    builder = tiles.function.builder
     if isinstance(term, Code):
         items = tiles.value(term.load)
         return builder.emit("code", Type(half, items.type.shape), "field", items, attribute=term.field)

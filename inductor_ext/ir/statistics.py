@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from inductor_ext.ir import partials
 from inductor_ext.ir.partials import Partial, is_summarised
 from inductor_ext.ir.program import Shape, Type, Value
-from inductor_ext.ir.tiles import Frame, Tiles
+from inductor_ext.ir.tiles import Function, Tiles
 from inductor_ext.region.combiners import COMBINERS
 from inductor_ext.region.values import Reduce
 from inductor_ext.transforms.nest import Statistic
@@ -20,14 +20,15 @@ def fields_of(statistics: Sequence[Statistic], states: Sequence[Partial]) -> dic
 class Statistics:
     """In a loop, a cheap combiner keeps a state in each lane, and a costly one a summary of each line."""
 
-    def __init__(self, frame: Frame, height: int) -> None:
-        self._region, self._builder, self._height = frame.region, frame.builder, height
+    def __init__(self, function: Function, height: int) -> None:
+        self._region, self._builder, self._height = function.region, function.builder, height
 
     def initial(self, reduce: Reduce, shape: Shape) -> Partial:
         types = [Type(self._region.values[each].dtype, shape) for each in reduce.elements]
         if is_summarised(reduce):
             fields = len(COMBINERS[reduce.combiner].identity(reduce.dtype))
-            types = [Type(reduce.dtype, self._summary_shape(shape))] * fields
+            dtypes = [each.dtype for each in types] if len(types) == fields else [reduce.dtype] * fields
+            types = [Type(dtype, self._summary_shape(shape)) for dtype in dtypes]
         return partials.identity(self._builder, reduce.combiner, types)
 
     def updated(self, state: Partial, reduce: Reduce, tiles: Tiles) -> Partial:
@@ -91,8 +92,8 @@ class Statistics:
 class StatisticsByThread(Statistics):
     """Each thread keeps a summary of its own, so that threads do not meet until the loop ends."""
 
-    def __init__(self, frame: Frame, height: int, threads: int, vector: int) -> None:
-        super().__init__(frame, height)
+    def __init__(self, function: Function, height: int, threads: int, vector: int) -> None:
+        super().__init__(function, height)
         self._threads, self._vector = threads, vector
 
     def _summary_shape(self, shape: Shape) -> Shape:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -41,31 +42,47 @@ from inductor_ext.region.values import (
 )
 from inductor_ext.transforms.descriptors import Descriptor
 from inductor_ext.transforms.online import in_fewest_passes
-from inductor_ext.transforms.repeats import Runs, coarsened
+from inductor_ext.transforms.overwriting import reads_what_it_stores_over
+from inductor_ext.transforms.packed.repeats import Runs, coarsened
 from schedules.matmul import SMALLEST_SIDE
 from schedules.units import next_power_of_two
 
 Point = dict[Symbol, Expr]
+_WIDEST_WARP = 64
 
 
-class Frame:
-    """A kernel under construction, with its parameters declared."""
+@dataclass(frozen=True)
+class Chaining:
+    """What a dependent kernel does before it waits for the one ahead of it."""
 
-    def __init__(self, region: Region, wide: bool, dependent: bool) -> None:
-        """Indices are `wide` if they need 64 bits. A `dependent` kernel starts before the last has ended."""
-        self.region, self.dependent, self.builder = region, dependent, Builder(INT64 if wide else INT32)
+    signals: bool = False
+    """It takes a flag, which tells it to let the next kernel start at once."""
+    prefetched_depth: int = 0
+    """How far along K it asks L2 for its weights."""
+
+
+class Function:
+    """A kernel's function under construction, with its parameters declared."""
+
+    def __init__(self, region: Region, wide: bool, chaining: Chaining | None) -> None:
+        """Indices are `wide` if they need 64 bits."""
+        self.region, self.chaining, self.builder = region, chaining, Builder(INT64 if wide else INT32)
         self.inputs, self.outputs = (
             [self.builder.argument(f"{name}{i}", Type(x.dtype, pointer=True)) for i, x in enumerate(tensors)]
             for name, tensors in (("in", region.inputs), ("out", region.outputs))
         )
         for size in region.size_symbols:
             self.builder.argument(size.name, Type(self.builder.index_dtype))
+        self.signals_early = self.builder.argument("signals_early", Type(INT32)) if chaining else None
         self.subscripts = {x.name: i for i, x in enumerate(region.values) if isinstance(x, Subscript)}
         self.descriptors: dict[Value, Descriptor] = {}
+        self.warps = 1
+        self.vector: int | None = None
+        """The tiling sets both. Without tensor cores, a thread takes so many of each operand along K."""
 
-    def online(self) -> "Frame":
+    def online(self) -> "Function":
         """For the same region in the fewest passes."""
-        return Frame(in_fewest_passes(self.region), self.builder.index_dtype == INT64, self.dependent)
+        return Function(in_fewest_passes(self.region), self.builder.index_dtype == INT64, self.chaining)
 
     def declare(self, name: str, descriptor: Descriptor, block: Mapping[Symbol, int]) -> Value:
         """A descriptor as one more parameter, for blocks of these extents."""
@@ -93,7 +110,7 @@ class Edge:
 class Tiles:
     """The values of a region where some axes are bound to tiles of indices. It sees those of outer scopes."""
 
-    frame: Frame
+    function: Function
     corner: Point
     """The first index along each axis."""
     coordinates: Point
@@ -119,11 +136,11 @@ class Tiles:
     def within(self, axis: Symbol, start: Expr, index: Expr, reach: Expr, shape: Shape) -> "Tiles":
         """An inner scope, with one more axis bound."""
         bound = self.corner | {axis: start}, self.coordinates | {axis: index}, self.reach | {axis: reach}
-        return Tiles(self.frame, *bound, shape, known=self.known.new_child(), stops=self.stops)
+        return Tiles(self.function, *bound, shape, known=self.known.new_child(), stops=self.stops)
 
     @property
     def _builder(self) -> Builder:
-        return self.frame.builder
+        return self.function.builder
 
     @functools.cached_property
     def _space(self) -> Space:
@@ -135,9 +152,9 @@ class Tiles:
         while pending:
             if (current := pending[-1]) in self.known:
                 pending.pop()
-            elif thin := self.frame.region.thin_dots.get(current):
+            elif thin := self.function.region.thin_dots.get(current):
                 self.known[current] = self._thin_product(thin)
-            elif missing := [x for x in self.frame.region.values[current].args if x not in self.known]:
+            elif missing := [x for x in self.function.region.values[current].args if x not in self.known]:
                 pending += reversed(missing)
             else:
                 self.known[current] = self._evaluate(current)
@@ -145,7 +162,7 @@ class Tiles:
 
     def compute_ahead(self, roots: Iterable[int]) -> None:
         """Evaluate whatever some values need that takes no further axis and no unfinished accumulation."""
-        region = self.frame.region
+        region = self.function.region
         for position in region.needed_for(roots, given=self.known):
             value, is_bound = region.values[position], region.spans[position] <= self.coordinates.keys()
             if is_bound and not is_accumulation(value) and all(arg in self.known for arg in value.args):
@@ -153,7 +170,7 @@ class Tiles:
 
     def _evaluate(self, position: int) -> Value:
         builder = self._builder
-        match value := self.frame.region.values[position]:
+        match value := self.function.region.values[position]:
             case Load() if runs := self._runs_of(value):
                 return self._repeated(*runs)
             case Load():
@@ -187,7 +204,7 @@ class Tiles:
         raise AssertionError(f"no loop has computed {value}")
 
     def _is_a_code(self, position: int) -> bool:
-        values = self.frame.region.values
+        values = self.function.region.values
         is_integer = not values[position].dtype.is_float and values[position].dtype != BOOL
         return is_integer and lies_within(range_of(values, position), whole_numbers_of(INT16))
 
@@ -195,8 +212,9 @@ class Tiles:
         """If an operand's load repeats its elements: the load that reads each once, and the runs."""
         if self.edge and not self.edge.bounds:
             load = replace(load, mask=tuple(each for each in load.mask if each not in self.edge.conditions))
-        widths = tuple((axis, width) for axis, width in zip(self.aligned, self._spans, strict=False) if axis)
-        coarse, runs = coarsened(self.frame.region, load, widths)
+        spans = (min(span, self.function.vector or span) for span in self._spans)
+        widths = tuple((axis, width) for axis, width in zip(self.aligned, spans, strict=False) if axis)
+        coarse, runs = coarsened(self.function.region, load, widths)
         is_within_spacing = bool(runs) and 1 < runs[0][1] < self.spacing
         return (coarse, runs) if any(run > 1 for _, run in runs) and not is_within_spacing else None
 
@@ -214,7 +232,8 @@ class Tiles:
         repeats = {self.aligned.index(axis): (axis, run) for axis, run in runs if run > 1}
         for dim, (axis, run) in repeats.items():
             start, count = Space({}).divmod(self.corner[axis], Integer(run))[0], self._spans[dim] // run
-            lanes = builder.lanes(f"runs_{axis}", count, dim) if count > 1 else ZERO
+            vector = self.function.vector and max(self.function.vector // run, 1)
+            lanes = builder.lanes(f"runs_{axis}", count, dim, vector) if count > 1 else ZERO
             tiles = tiles.within(axis, start, start + lanes, ceiling(self.reach[axis], run), ())
         loaded = tiles._load(coarse, f"x{coarse.input}", ())
         for dim, (_, run) in repeats.items():
@@ -244,8 +263,9 @@ class Tiles:
         if key in self._groups:
             return self._groups[key]
         if partials.is_summarised(reduce):
-            elements = self.elements_of(reduce, shape)
-            self._groups[key] = partials.summarise(builder, reduce.combiner, [elements], last), elements[0]
+            elements, valid = self.elements_of(reduce, shape)
+            state = partials.summarise(builder, reduce.combiner, [(elements, valid)], last)
+            self._groups[key] = state, elements[0]
         else:
             fields = tuple(builder.reshape(each, shape) for each in self.lanes_of(reduce).fields)
             [state] = partials.reduce(builder, [partials.Partial(reduce.combiner, fields)], last)
@@ -257,12 +277,12 @@ class Tiles:
             return self._builder.reshape(self._builder.broadcast(value, self.shape), shape)
 
         valid = self.mask("valid", reduce.mask)
-        return shaped(self.value(reduce.elements[0])), valid and shaped(valid)
+        return tuple(shaped(self.value(each)) for each in reduce.elements), valid and shaped(valid)
 
     def _thin_product(self, dot: Dot) -> Value:
         """One step covers its depth. The slices of a tile each multiply their own columns."""
         builder, (rows, columns) = self._builder, self.shape
-        depth = max(next_power_of_two(int(self.frame.region.extents[dot.axis])), SMALLEST_SIDE)
+        depth = max(next_power_of_two(int(self.function.region.extents[dot.axis])), SMALLEST_SIDE)
         left, right = (
             self.within(dot.axis, ZERO, builder.lanes(f"thin_{dot.axis}", depth, dim), Integer(depth), shape)
             for dim, shape in ((1, (rows, depth)), (0, (depth, columns)))
@@ -273,7 +293,7 @@ class Tiles:
 
     def at(self, expr: Expr, instead: Mapping[Symbol, Expr] | None = None) -> Expr:
         """An expression of the region, in the kernel's values."""
-        positions = self.frame.subscripts
+        positions = self.function.subscripts
         subscripts = {x: symbol(self.value(positions[x]).name) for x in expr.free_symbols & positions.keys()}
         expr = self._space.with_nonnegative_dividends(expr)
         return expr.xreplace(
@@ -303,7 +323,7 @@ class Tiles:
         """An index from memory, asserted to be in range. Where it is not it becomes zero, and stays safe."""
         builder, index = self._builder, self.value(subscript.args[0])
         if subscript.extent.is_Integer:
-            possible = range_of(self.frame.region.values, subscript.args[0])
+            possible = range_of(self.function.region.values, subscript.args[0])
             if lies_within(possible, (0, int(subscript.extent) - 1)):
                 return builder.cast(index, builder.index_dtype, "subscript")
         name = symbol(index.name)
@@ -333,7 +353,7 @@ class Tiles:
 
     def operand(self, position: int, name: str, mask: Iterable[Within]) -> Value:
         """A whole tile, even along an axis of one element, with zeros where the mask is false."""
-        builder, values = self._builder, self.frame.region.values
+        builder, values = self._builder, self.function.region.values
         if isinstance(source := values[position], Load) and position not in self.known:
             self.known[position] = self._load(source, name, self.shape)
         while isinstance(source, Cast):
@@ -348,7 +368,7 @@ class Tiles:
         return self._builder.load(name, *self._source(load, name), shape, self.eviction.get(load))
 
     def _source(self, load: Load, name: str) -> tuple[Value, Value | None]:
-        pointer = self._builder.offset(f"{name}_ptr", self.frame.inputs[load.input], self.at(load.address))
+        pointer = self._builder.offset(f"{name}_ptr", self.function.inputs[load.input], self.at(load.address))
         return pointer, self.mask(f"{name}_mask", load.mask)
 
     def prefetch(self, load: Load) -> None:
@@ -357,13 +377,21 @@ class Tiles:
         builder.effect("prefetch", builder.broadcast(pointer, mask.type.shape), mask)
 
     def store(self, store: Store) -> None:
-        reduce = self.frame.region.values[store.value]
+        reduce = self.function.region.values[store.value]
         if isinstance(reduce, Reduce) and self._stores_one_column(store, reduce):
             self._store_statistic(store, reduce)
         else:
             value = self.value(store.value)
             pointer, mask = self._destination(store)
+            may_race = self._is_replicated(pointer) or self.function.region.tensor_of(store).in_place
+            if may_race and reads_what_it_stores_over(self.function.region, store):
+                self._builder.effect("await_loads")
             self._builder.store(pointer, value, mask)
+
+    def _is_replicated(self, tile: Value) -> bool:
+        """Whether several warps may hold one element, because the tile is small or is broadcast."""
+        enough = max(self.function.warps * _WIDEST_WARP, math.prod(self.shape))
+        return self.function.warps > 1 and math.prod(tile.type.shape) < enough
 
     def _stores_one_column(self, store: Store, reduce: Reduce) -> bool:
         """Whether a group is made of whole slices, and only its first lane is stored."""
@@ -387,6 +415,6 @@ class Tiles:
         self.known[store.value] = self._builder.load(f"y{store.output}", *self._destination(store))
 
     def _destination(self, store: Store) -> tuple[Value, Value | None]:
-        name, output = f"out{store.output}", self.frame.outputs[store.output]
+        name, output = f"out{store.output}", self.function.outputs[store.output]
         pointer = self._builder.offset(f"{name}_ptr", output, self.at(store.address))
         return pointer, self.mask(f"{name}_mask", store.mask)

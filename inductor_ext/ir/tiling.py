@@ -7,7 +7,7 @@ from sympy import Expr, Integer, Symbol
 
 from inductor_ext.ir.program import Program, Shape, Value
 from inductor_ext.ir.statistics import Statistics, StatisticsByThread
-from inductor_ext.ir.tiles import Frame, Point, Tiles
+from inductor_ext.ir.tiles import Function, Point, Tiles
 from inductor_ext.region.index import (
     ONE,
     ZERO,
@@ -23,10 +23,10 @@ from inductor_ext.region.index import (
 )
 from inductor_ext.region.values import Dot, Load, Store
 from inductor_ext.transforms.nest import Loop, nest_of, walk
-from inductor_ext.transforms.planes import planes_of
+from inductor_ext.transforms.packed.planes import planes_of
 from inductor_ext.transforms.rows import rows_of
-from schedules.attention_tiles import WIDEST_HEAD, AttentionSchedule
 from schedules.matmul import SMALLEST_SIDE, MatmulSchedule, takes_planes
+from schedules.nested import NestedSchedule, inner_step
 from schedules.reduction import ReductionSchedule
 from schedules.units import next_power_of_two, round_up
 
@@ -53,6 +53,8 @@ class Steps:
     """The last, partial step has this width and runs after the loop, which then needs no mask."""
     once: bool = False
     """One step covers the axis, so there is no loop."""
+    unrolled: bool = False
+    """The steps follow each other with no loop, so that all their loads can be in flight at once."""
     unmasked_interior: bool = False
     """The steps in which every condition holds for every row get a loop of their own, with no masks."""
     backwards: bool = False
@@ -67,14 +69,15 @@ class Tiling:
     """A block takes `height` rows, and `slices` slices of the columns if its branch has any."""
 
     spreads_vectors = False
+    accumulates_in_registers = True
 
     def __init__(
-        self, frame: Frame, warps: int, height: int, slice_width: int, slices: int = 1, group: int = 1
+        self, function: Function, warps: int, height: int, slice_width: int, slices: int = 1, group: int = 1
     ) -> None:
-        self.frame, self.builder, self.extents = frame, frame.builder, frame.region.extents
+        self.function, self.builder, self.extents = function, function.builder, function.region.extents
         self.height, self.width, self.slices = height, slice_width * slices, Steps(slice_width, held=slices)
-        self.statistics, self.warps, self._group = Statistics(frame, height), warps, group
-        self.rows, nest = frame.region.rows, nest_of(frame.region)
+        self.statistics, function.warps, self._group = Statistics(function, height), warps, group
+        self.rows, nest = function.region.rows, nest_of(function.region)
         self.walks_rows = any(loop.axis == self.rows for branch in nest for loop in branch.loops)
         self._tiles_down = self.tiles_down()
         self.tiles_across = {
@@ -87,12 +90,16 @@ class Tiling:
         return ONE if self.walks_rows else ceiling(self.extents[self.rows], self.height)
 
     def blocks_of(self, across: Expr) -> Expr:
-        return product([*(self.extents[axis] for axis in self.frame.region.outer), self._tiles_down, across])
+        return product(
+            [*(self.extents[axis] for axis in self.function.region.outer), self._tiles_down, across]
+        )
 
     def program(self, first_blocks: tuple[Expr, ...]) -> Program:
-        frame, body = self.frame, self.builder.finish()
-        descriptors = tuple(frame.descriptors.values())
-        return Program(body, self.blocks, self.warps, 1, descriptors=descriptors, first_blocks=first_blocks)
+        function, body = self.function, self.builder.finish()
+        descriptors = tuple(function.descriptors.values())
+        return Program(
+            body, self.blocks, function.warps, 1, descriptors=descriptors, first_blocks=first_blocks
+        )
 
     def steps(self, loop: Loop) -> Steps:
         return Steps(self.height if loop.axis == self.rows else self.slices.width)
@@ -103,7 +110,7 @@ class Tiling:
 
     def position(self, block: Expr, across: Expr | None = None) -> tuple[Point, Expr]:
         """A block's outer indices and first row, and its tile's number among so many, or all, columns."""
-        corner, outer, across = {}, self.frame.region.outer, across or self._across
+        corner, outer, across = {}, self.function.region.outer, across or self._across
         for number, axis in enumerate(outer):
             inner = product([*(self.extents[x] for x in outer[number + 1 :]), self._tiles_down, across])
             corner[axis], block = self._peel_off(axis.name, block, self.extents[axis], inner)
@@ -112,8 +119,10 @@ class Tiling:
 
     def scope(self, corner: Point) -> Tiles:
         """Where only the outer axes are bound."""
-        region = self.frame.region
-        return Tiles(self.frame, corner, {axis: corner[axis] for axis in region.outer}, region.space.extents)
+        region = self.function.region
+        return Tiles(
+            self.function, corner, {axis: corner[axis] for axis in region.outer}, region.space.extents
+        )
 
     def with_rows(self, corner: Point, body: Callable[[Tiles], Sequence[Value]]) -> Sequence[Value]:
         """Run a block's work in a scope that has its rows, unless it goes down them in a loop."""
@@ -174,10 +183,11 @@ class Tiling:
 
 
 class MatmulTiling(Tiling):
-    def __init__(self, frame: Frame, schedule: MatmulSchedule) -> None:
+    def __init__(self, function: Function, schedule: MatmulSchedule) -> None:
         self.schedule, tile, slices = schedule, schedule.tile, schedule.epilogue_slices
+        self.accumulates_in_registers = schedule.instruction != "tcgen05"
         super().__init__(
-            frame,
+            function,
             tile.warps,
             tile.block_m,
             tile.block_n // schedule.accumulators // slices,
@@ -201,20 +211,20 @@ class MatmulTiling(Tiling):
         if self.schedule.peel_tail and known_divisor(extent) % tile.block_k and not loop.ends:
             tail = tile.block_k
             if extent.is_Integer and not loop.statistics:
-                bits = self.frame.region.values[next(iter(loop.dots.values())).left].dtype.bits
+                bits = self.function.region.values[next(iter(loop.dots.values())).left].dtype.bits
                 tail = max(
                     next_power_of_two(int(extent) % tile.block_k), SMALLEST_SIDE, MMA_DEPTH_BITS // bits
                 )
         return Steps(tile.block_k, tail=tail, awaited=self.schedule.awaited)
 
     def planes(self, dot: Dot, depth: int) -> int:
-        count = planes_of(self.frame.region, dot)
+        count = planes_of(self.function.region, dot)
         return count if takes_planes(count, depth, self.schedule.instruction) else 1
 
 
-class AttentionTiling(Tiling):
-    def __init__(self, frame: Frame, schedule: AttentionSchedule) -> None:
-        super().__init__(frame, schedule.tile.warps, schedule.tile.block_m, schedule.tile.block_n)
+class NestedTiling(Tiling):
+    def __init__(self, function: Function, schedule: NestedSchedule) -> None:
+        super().__init__(function, schedule.tile.warps, schedule.tile.block_m, schedule.tile.block_n)
         self.schedule = schedule
 
     def program(self, first_blocks: tuple[Expr, ...]) -> Program:
@@ -224,25 +234,29 @@ class AttentionTiling(Tiling):
         )
 
     def steps(self, loop: Loop) -> Steps:
-        """Along the keys, and within that along a head. A dynamic width is at most the schedule's depth."""
+        """Along the keys, and within that along each inner product's depth."""
         schedule, extent = self.schedule, self.extents[loop.axis]
-        if loop.inner:
+        [branch] = nest_of(self.function.region)
+        if loop is branch.loops[0]:
             is_masked = bool(loop.ends) or known_divisor(extent) % schedule.tile.block_k > 0
             apart = schedule.unmasked_interior and is_masked
-            return Steps(schedule.tile.block_k, unmasked_interior=apart, awaited=schedule.awaited)
-        fits = schedule.depth < WIDEST_HEAD or (extent.is_Integer and extent <= WIDEST_HEAD)
-        return Steps(schedule.depth, once=bool(fits), awaited=schedule.awaited and not fits)
+            awaited = schedule.awaited and bool(loop.dots)
+            return Steps(schedule.tile.block_k, unmasked_interior=apart, awaited=awaited)
+        feeders = [each.axis for each in walk(branch.loops[0].inner) if each not in branch.loops[0].inner]
+        steps = dict(zip(feeders, map(inner_step, schedule.feeder_depths), strict=True))
+        depth, once = steps.get(loop.axis, (schedule.depth, schedule.in_one_step))
+        return Steps(depth, once=once, awaited=schedule.awaited and not once)
 
 
 class RowTiling(Tiling):
     spreads_vectors = True
 
-    def __init__(self, frame: Frame, schedule: ReductionSchedule) -> None:
+    def __init__(self, function: Function, schedule: ReductionSchedule) -> None:
         super().__init__(
-            frame, schedule.warps, schedule.rows_per_block, schedule.block_columns, schedule.slices
+            function, schedule.warps, schedule.rows_per_block, schedule.block_columns, schedule.slices
         )
-        self.schedule, self._rows = schedule, rows_of(frame.region)
-        self.statistics = StatisticsByThread(frame, self.height, schedule.threads_per_row, schedule.vector)
+        self.schedule, self._rows = schedule, rows_of(function.region)
+        self.statistics = StatisticsByThread(function, self.height, schedule.threads_per_row, schedule.vector)
 
     def steps(self, loop: Loop) -> Steps:
         rows, schedule = self._rows, self.schedule
@@ -254,7 +268,7 @@ class RowTiling(Tiling):
         if not schedule.streamed:
             return replace(self.slices, early_loads=list(rows.streamed_loads), peeled=peeled)
         # Going back the way it came, a pass first meets what is most likely still in L2.
-        backwards = rows.passes.index(loop) % 2 == 1 and not self.frame.region.invariant
+        backwards = rows.passes.index(loop) % 2 == 1 and not self.function.region.invariant
         return Steps(
             schedule.block_columns,
             backwards=backwards,

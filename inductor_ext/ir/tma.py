@@ -18,7 +18,7 @@ from sympy import Expr, Integer, Symbol
 from inductor_ext.ir import walker
 from inductor_ext.ir.prefetch import prefetch_weights
 from inductor_ext.ir.program import Bound, Program, Type, Value
-from inductor_ext.ir.tiles import Frame, Point, Tiles
+from inductor_ext.ir.tiles import Function, Point, Tiles
 from inductor_ext.ir.tiling import MatmulTiling
 from inductor_ext.region.index import ZERO, Remainder
 from inductor_ext.region.region import Region
@@ -28,7 +28,7 @@ from inductor_ext.transforms.nest import Branch, nest_of, walk
 from schedules.persistent import PersistentSchedule
 
 
-def refusal(region: Region, once_copied: bool = False) -> str | None:
+def refusal(region: Region, once_copied: bool) -> str | None:
     """Why a nest's operands cannot arrive by TMA, if they cannot. `once_copied`, any plain load can."""
     if region.groups:
         return "its rows come in groups"
@@ -45,8 +45,8 @@ def refusal(region: Region, once_copied: bool = False) -> str | None:
     return walker.refusal(region)
 
 
-def build_tma(frame: Frame, schedule: PersistentSchedule) -> Program:
-    program = _TmaWalker(MatmulTiling(frame, schedule), schedule).build()
+def build_tma(function: Function, schedule: PersistentSchedule) -> Program:
+    program = _TmaWalker(MatmulTiling(function, schedule), schedule).build()
     return replace(program, most_programs=schedule.programs)
 
 
@@ -90,7 +90,7 @@ class _TmaWalker(walker.Walker):
 
     def _argument(self, name: str, descriptor: Descriptor, block: dict[Symbol, int]) -> Value:
         if descriptor not in self._declared:
-            self._declared[descriptor] = self.frame.declare(name, descriptor, block)
+            self._declared[descriptor] = self.function.declare(name, descriptor, block)
         return self._declared[descriptor]
 
     def operands(self, dot: Dot, scope: Tiles, left: Tiles) -> Iterable[tuple[Value, Value]]:
@@ -108,9 +108,9 @@ class _TmaWalker(walker.Walker):
             descriptor.name[0],
             Type(descriptor.type.dtype, descriptor.type.shape),
         )
-        block = builder.emit(name, type, "box_load", descriptor, *self.frame.box_at(descriptor, corner))
+        block = builder.emit(name, type, "box_load", descriptor, *self.function.box_at(descriptor, corner))
         matrix = builder.reshape(block, type.shape[-2:])
-        if self.frame.descriptors[descriptor].axes[-1] == columns:
+        if self.function.descriptors[descriptor].axes[-1] == columns:
             return matrix
         return builder.emit(name, Type(type.dtype, matrix.type.shape[::-1]), "transpose", matrix)
 
@@ -125,4 +125,4 @@ class _TmaWalker(walker.Walker):
         value = builder.reshape(
             builder.broadcast(tiles.value(store.value), tiles.shape), descriptor.type.shape
         )
-        builder.effect("box_store", descriptor, value, *self.frame.box_at(descriptor, tiles.corner))
+        builder.effect("box_store", descriptor, value, *self.function.box_at(descriptor, tiles.corner))

@@ -15,41 +15,43 @@ from inductor_ext.ir.partials import Partial, is_summarised
 from inductor_ext.ir.peeling import Peeling
 from inductor_ext.ir.prefetch import prefetch_weights
 from inductor_ext.ir.program import Bound, Program, Type, Value
+from inductor_ext.ir.segments import Segment, segments_of
 from inductor_ext.ir.statistics import fields_of
-from inductor_ext.ir.stretches import Stretch, stretches_of
-from inductor_ext.ir.tiles import Edge, Frame, Point, Tiles
-from inductor_ext.ir.tiling import AttentionTiling, MatmulTiling, RowTiling, Steps, Tiling, overhang
+from inductor_ext.ir.tiles import Edge, Function, Point, Tiles
+from inductor_ext.ir.tiling import MatmulTiling, NestedTiling, RowTiling, Steps, Tiling, overhang
 from inductor_ext.region.combiners import relative_exp
 from inductor_ext.region.index import ONE, ZERO, Within, ceiling
 from inductor_ext.region.region import Region, roots_of
-from inductor_ext.region.values import Dot, Load, Store, Subscript, symbols_in
+from inductor_ext.region.values import Dot, Load, Store, Subscript, Swap
 from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
-from schedules.attention_tiles import AttentionSchedule
 from schedules.copy import CopySchedule
 from schedules.matmul import MatmulSchedule
+from schedules.nested import NestedSchedule
 from schedules.reduction import ReductionSchedule
 
 
-def build_matmul(frame: Frame, schedule: MatmulSchedule) -> Program:
-    return Walker((GroupedTiling if frame.region.groups else MatmulTiling)(frame, schedule)).build()
+def build_matmul(function: Function, schedule: MatmulSchedule) -> Program:
+    return Walker((GroupedTiling if function.region.groups else MatmulTiling)(function, schedule)).build()
 
 
-def build_attention(frame: Frame, schedule: AttentionSchedule) -> Program:
-    return Walker(AttentionTiling(frame, schedule)).build()
+def build_nested(function: Function, schedule: NestedSchedule) -> Program:
+    return Walker(NestedTiling(function, schedule)).build()
 
 
-def build_reduction(frame: Frame, schedule: ReductionSchedule) -> Program:
-    return Walker(RowTiling(frame.online() if schedule.streamed else frame, schedule)).build()
+def build_reduction(function: Function, schedule: ReductionSchedule) -> Program:
+    return Walker(RowTiling(function.online() if schedule.streamed else function, schedule)).build()
 
 
-def build_tiles(frame: Frame, schedule: CopySchedule) -> Program:
-    return Walker(Tiling(frame, schedule.warps, schedule.block_rows, schedule.block_columns)).build()
+def build_tiles(function: Function, schedule: CopySchedule) -> Program:
+    return Walker(Tiling(function, schedule.warps, schedule.block_rows, schedule.block_columns)).build()
 
 
 def refusal(region: Region) -> str | None:
     """Why a nest cannot be walked, if it cannot."""
     if len(region.groups) > 1:
         return "its products group their rows differently"
+    if any(isinstance(value, Swap) and value.distance.bit_count() > 1 for value in region.values):
+        return "it pairs columns whose distance is no power of two"
     for branch in nest_of(region):
         for loop in walk(branch.loops):
             if loop.axis == region.rows and any(is_summarised(each.reduce) for each in loop.statistics):
@@ -63,30 +65,27 @@ def refusal(region: Region) -> str | None:
 
 class Walker:
     def __init__(self, tiling: Tiling) -> None:
-        self.tiling, self.frame, self.builder, self.region = (
-            tiling,
-            tiling.frame,
-            tiling.builder,
-            tiling.frame.region,
-        )
+        self.tiling, self.function = tiling, tiling.function
+        self.builder, self.region = tiling.builder, tiling.function.region
         self._slices: dict[tuple[Tiles, Symbol], list[Tiles]] = {}
         self._kept_columns: dict[tuple[Tiles, Symbol], Tiles] = {}
         self._peelings: dict[Tiles, Peeling] = {}
         self._first_blocks: dict[Expr, None] = {}
-        self._columns: Symbol | None = None
-        """Those of the branch that is being built."""
+        self.branch = nest_of(self.region)[0]
+        """The one that is being built."""
 
     def build(self) -> Program:
-        if self.frame.dependent:
-            self.prefetch()
+        if chaining := self.function.chaining:
+            if chaining.signals and (flag := self.function.signals_early):
+                self.builder.effect("signal_successor", flag)
+            if chaining.prefetched_depth:
+                self.prefetch()
             self.builder.effect("await_predecessor")
         self.start()
         return self.tiling.program(tuple(self._first_blocks) or (ZERO,))
 
     def prefetch(self) -> None:
-        """A group's weights are not known before the wait."""
-        if isinstance(self.tiling, MatmulTiling) and not self.region.groups:
-            self.each_branch(self.builder.program_id(), functools.partial(prefetch_weights, self.tiling))
+        self.each_branch(self.builder.program_id(), functools.partial(prefetch_weights, self.tiling))
 
     def start(self) -> None:
         self.each_branch(self.builder.program_id(), self.tile)
@@ -114,7 +113,7 @@ class Walker:
             self._finish(branch.stores, scope)
             return ()
 
-        self._columns = branch.columns
+        self.branch = branch
         return self.tiling.with_rows(corner, run)
 
     def _run(self, loops: Sequence[Loop], scope: Tiles) -> None:
@@ -163,9 +162,9 @@ class Walker:
             pieces = [half for whole in pieces for half in self.builder.halves(whole)]
         return pieces
 
-    def _column_slices(self, scope: Tiles) -> list[Tiles]:
-        assert self._columns is not None
-        return self._slices_of(scope, self._columns, self.tiling.slices)
+    def column_slices(self, scope: Tiles) -> list[Tiles]:
+        assert self.branch.columns is not None
+        return self._slices_of(scope, self.branch.columns, self.tiling.slices)
 
     def _over_slices(self, loop: Loop, steps: Steps, slices: list[Tiles]) -> list[Partial]:
         """Every element is loaded once, and the pass's statistics are one trip across the threads."""
@@ -183,7 +182,7 @@ class Walker:
         A row's index is loaded and checked once for all of them.
         """
         if sliced := [store for store in stores if not scope.coordinates.keys() >= set(store.axes)]:
-            slices = self._column_slices(scope)
+            slices = self.column_slices(scope)
             needed = self.region.needed_for(roots_of(sliced), given=scope.known)
             scope.compute_ahead(x for x in needed if isinstance(self.region.values[x], Subscript))
             for number, tiles in enumerate(slices):
@@ -211,15 +210,18 @@ class Walker:
         # Sums down the rows keep a state for each slice of the columns.
         down_rows = loop.axis == self.region.rows
         shapes = (
-            [x.shape for x in self._column_slices(scope)] if down_rows else [self.tiling.shape(steps.width)]
+            [x.shape for x in self.column_slices(scope)] if down_rows else [self.tiling.shape(steps.width)]
         )
         states = [statistics.initial(each.reduce, shape) for shape in shapes for each in loop.statistics]
 
-        def step(start: Expr, width: int, masked: bool, *carried: Value) -> list[Value]:
+        def step(start: Expr, width: int, segment: Segment, *carried: Value) -> list[Value]:
             reach = overhang(extent, steps.width)
-            if loop.dots:
+            if loop.dots or self.region.is_nested:
                 tiles = self._left(scope, loop.axis, start, width, reach)
-                tiles.edge = scope.edge if masked else Edge(self._edges(loop.axis).union(loop.bounding))
+                edges = self._edges(loop.axis)
+                tiles.edge = scope.edge if segment.masked else Edge(edges.union(loop.bounding))
+                if segment.reads_to_stop:
+                    tiles.stops = {**scope.stops, **dict.fromkeys(edges, segment.stop)}
             else:
                 tiles = self._along(scope, loop.axis, start, steps, reach)
                 tiles.eviction = steps.eviction
@@ -228,16 +230,16 @@ class Walker:
 
         last = (ceiling(extent, steps.width) - 1) * steps.width
 
-        def turn(stretch: Stretch, counter: Expr, *carried: Value) -> list[Value]:
-            start = last - counter if steps.backwards and not loop.ends else stretch.first + counter
-            return step(start, steps.width, stretch.masked, *carried)
+        def turn(segment: Segment, counter: Expr, *carried: Value) -> list[Value]:
+            start = last - counter if steps.backwards and not loop.ends else segment.first + counter
+            return step(start, steps.width, segment, *carried)
 
         results: Sequence[Value] = [*totals, *partials.flattened(states)]
-        for stretch in stretches_of(self.tiling, loop, steps, scope):
-            if stretch.only_step:
-                results = step(stretch.first, stretch.only_step, stretch.masked, *results)
+        for segment in segments_of(self.tiling, loop, steps, scope):
+            if segment.only_step:
+                results = step(segment.first, segment.only_step, segment, *results)
             else:
-                body, length = functools.partial(turn, stretch), stretch.stop - stretch.first
+                body, length = functools.partial(turn, segment), segment.stop - segment.first
                 results = builder.loop(
                     f"first_{loop.axis}", length, steps.width, results, body, stages=steps.stages
                 )
@@ -247,12 +249,12 @@ class Walker:
         if not down_rows:
             return statistics.finished(loop.statistics, states)
         sums = iter(partials.reduce(builder, states, 0))
-        for tiles in self._column_slices(scope):
+        for tiles in self.column_slices(scope):
             tiles.known.update(fields_of(loop.statistics, [next(sums) for _ in loop.statistics]))
         return []
 
     def _left(self, scope: Tiles, axis: Symbol, start: Expr, width: int, reach: Expr) -> Tiles:
-        """Its index gets no name, so that what is fixed in an operand's address can leave the loop."""
+        """Keep k inline, so that A's base pointer is hoisted out of the loop."""
         index = start + self.builder.lanes(f"a_{axis}", width, 1)
         tiles = scope.within(axis, start, index, reach, self.tiling.shape(width))
         tiles.aligned = None, axis
@@ -271,6 +273,7 @@ class Walker:
         if (steps := self.tiling.steps(inner)).once:
             reach = overhang(self.region.extents[inner.axis], steps.width)
             tiles = self._left(scope, inner.axis, ZERO, steps.width, reach)
+            self._run(inner.inner, tiles)
             for dot in inner.dots.values():
                 scope.known[dot.left] = tiles.operand(dot.left, "a", dot.mask)
 
@@ -300,8 +303,9 @@ class Walker:
         builder, statistics = self.builder, self.tiling.statistics
         for store in steps.read_backs:
             tiles.read_back(store)
-        self._run(loop.inner, tiles)
-        parts = self._column_slices(tiles) if loop.axis == self.region.rows else [tiles]
+        if not loop.dots or any(dot.left not in scope.known for dot in loop.dots.values()):
+            self._run(loop.inner, tiles)
+        parts = self.column_slices(tiles) if loop.axis == self.region.rows else [tiles]
         places = [(each.reduce, part) for part in parts for each in loop.statistics]
         after = [statistics.updated(state, *place) for state, place in zip(before, places, strict=True)]
 
@@ -311,30 +315,35 @@ class Walker:
                 old, new = (fields_of(loop.statistics, states)[dot.peak] for states in (before, after))
                 tiles.known[dot.peak] = new
                 total = builder.apply("mul", total, relative_exp(builder.apply, old, new), name="rescaled")
-            results.append(self._multiplied(dot, scope, tiles, total))
+            results.append(self.multiplied(dot, scope, tiles, total))
         if steps.awaited:
             results[-1] = builder.emit("acc", results[-1].type, "finished", results[-1])
         self._finish([self._by_one_block(store, scope) for store in loop.stores], tiles)
         return [*results, *partials.flattened(after)]
 
-    def _multiplied(self, dot: Dot, scope: Tiles, left: Tiles, total: Value) -> Value:
-        """A total with one more step's product."""
+    def multiplied(self, dot: Dot, scope: Tiles, left: Tiles, total: Value) -> Value:
+        """A total with one more step's product.
+
+        FP8 tensor cores before Blackwell keep few bits of a sum. So a promoted product starts each step
+        from zero, and is added to the total in float32.
+        """
         builder, pairs = self.builder, self.operands(dot, scope, left)
-        product = builder.constant("zeros", total.type, "0") if dot.scales else total
+        from_zero = bool(dot.scales) or (dot.promoted and self.tiling.accumulates_in_registers)
+        product = builder.constant("zeros", total.type, "0") if from_zero else total
         for operands in pairs:
             product = builder.emit("acc", total.type, "dot", *operands, product, attribute=dot.precision)
-        if not dot.scales:
-            return product
-        across, start = self._across(dot, scope), left.corner[dot.axis]
-        step = across.within(dot.axis, start, start, left.reach[dot.axis], across.shape)
-        scale = builder.apply("mul", *map(step.value, dot.scales), name="scale")
-        return builder.apply("add", total, builder.apply("mul", product, scale), name="acc")
+        if dot.scales:
+            across, start = self._across(dot, scope), left.corner[dot.axis]
+            step = across.within(dot.axis, start, start, left.reach[dot.axis], across.shape)
+            scale = builder.apply("mul", *map(step.value, dot.scales), name="scale")
+            product = builder.apply("mul", product, scale)
+        return builder.apply("add", total, product, name="acc") if from_zero else product
 
     def _by_one_block(self, store: Store, scope: Tiles) -> Store:
         """Every tile of a row computes what a loop along K stores. The first one stores it."""
-        if self._columns is None or self._columns in store.axes:
+        if self.branch.columns is None or self.branch.columns in store.axes:
             return store
-        return replace(store, mask=(*store.mask, Within(scope.corner[self._columns], ONE)))
+        return replace(store, mask=(*store.mask, Within(scope.corner[self.branch.columns], ONE)))
 
     def _across(self, dot: Dot, scope: Tiles) -> Tiles:
         """A scope in which a product's columns are bound. An inner product's are the outer loop's axis."""
@@ -353,18 +362,19 @@ class Walker:
         across, axis, start = self._across(dot, scope), dot.axis, left.corner[dot.axis]
         count = self.tiling.planes(dot, left.shape[1])
         shape = left.shape[1] // count, across.shape[1]
-        first = start + count * self.builder.lanes(f"b_{axis}", shape[0], 0)
+        first = start + count * self.builder.lanes(f"b_{axis}", shape[0], 0, self.function.vector)
         rights = [
             across.within(axis, start, first + plane, left.reach[axis], shape) for plane in range(count)
         ]
         for right in rights:
-            right.edge, right.aligned, right.spacing = left.edge, (axis, dot.columns), count
+            right.edge, right.stops = left.edge, left.stops
+            right.aligned, right.spacing = (axis, dot.columns), count
 
         def mask(operand: int) -> list[Within]:
             is_loaded = isinstance(self.region.values[operand], Load)
             return [each for each in dot.mask if not (is_loaded and each in self.region.space.edges([axis]))]
 
-        for_all_rows = [each for each in mask(dot.right) if dot.rows not in symbols_in(each)]
+        for_all_rows = self.region.for_all_rows(tuple(mask(dot.right)))
         lefts = planes.dealt_out(self.builder, left.operand(dot.left, "a", mask(dot.left)), count)
         if count > 1:
             planes.unpack(dot, rights)

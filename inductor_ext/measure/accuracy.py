@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from schedules.matmul import PROMOTED_DEPTH
 
 TIMES_EAGERS_ERROR = 1.5
-_REORDERED_SUM = 16 * torch.finfo(torch.float32).eps
+REORDERED_SUM = 16 * torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Errors:
     @property
     def acceptable(self) -> bool:
         """A NaN never is."""
-        return self.against_float64 <= TIMES_EAGERS_ERROR * self.eager_against_float64 + _REORDERED_SUM
+        return self.against_float64 <= TIMES_EAGERS_ERROR * self.eager_against_float64 + REORDERED_SUM
 
 
 def errors(got: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> Errors:

@@ -7,7 +7,7 @@ from unittest import mock
 
 from torch import Tensor
 
-from inductor_ext import pipeline
+from inductor_ext.codegen import pipeline
 from inductor_ext.kernel import Kernel
 from inductor_ext.measure import device
 from inductor_ext.measure.worker import Link

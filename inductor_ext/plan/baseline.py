@@ -13,23 +13,38 @@ import torch
 from torch.fx import Node
 
 from inductor_ext.fx.matmuls import matmul_op, operand_dtype, operands_of, uses_tf32
-from inductor_ext.fx.nodes import LOOKUPS, arguments, element_count, fake, op_name, size_bytes
-from inductor_ext.fx.reductions import is_reduction
+from inductor_ext.fx.nodes import (
+    LOOKUPS,
+    arguments,
+    element_count,
+    fake,
+    is_tensor,
+    op_name,
+    size_bytes,
+    tensor_inputs,
+)
+from inductor_ext.fx.pointwise import FILLS
+from inductor_ext.fx.reductions import is_reduction, operand_of, reduced_dims
 from inductor_ext.fx.views import final_readers, view_source
 from inductor_ext.region.candidate import hint
 from inductor_ext.region.dtypes import DType
 from inductor_ext.region.op import LAUNCH
+from inductor_ext.region.ops import OPS
+from inductor_ext.region.reach import reachable
 from schedules.matmul import Matmul, in_groups
 from schedules.planning import Unfused, plan_library
 from schedules.target import Target
 
-_MOST_NORM_NODES = 64
+STANDS_FOR = "inductor_ext_stands_for"
+"""A key in the `meta` of a node that we wrote: the `Unfused` work that Inductor would do in its place."""
+
+_MOST_NORM_NODES, _UNROLLED, _MOST_INLINED_LOADS = 64, 8, 4
 _INLINED_BY_INDUCTOR = {
     *("convert_element_type", "copy", "copy_", "constant_pad_nd", "index_put", "fma", "cumsum"),
     *("slice_scatter", "select_scatter", "inductor_random", "inductor_randint", "cat", "iota", *LOOKUPS),
     *("repeat", "_unsafe_index", "_unsafe_masked_index", "scatter", "searchsorted", "bucketize"),
     *(f"{name}{rank}d" for name in ("avg_pool", "_adaptive_avg_pool", "upsample_nearest") for rank in (2, 3)),
-    "_low_memory_max_pool_with_offsets",
+    *("scatter_add", "_low_memory_max_pool_with_offsets"),
 }
 """Beside pointwise ops and reductions."""
 _OTHER_VIEWS = ("diagonal", "unfold")
@@ -44,6 +59,12 @@ def inductor_would_inline(user: Node) -> bool:
         else _is_inductors_pointwise(each) or is_reduction(each)
         for each in final_readers([user])
     )
+
+
+def is_unrolled(node: Node) -> bool:
+    """Inductor unrolls a short reduction into pointwise code, which fuses with anything."""
+    shape = fake(operand_of(node)).shape if is_reduction(node) else None
+    return shape is not None and math.prod(hint(shape[dim]) for dim in reduced_dims(node)) < _UNROLLED
 
 
 def _concatenates(user: Node) -> bool:
@@ -64,7 +85,28 @@ def forced_into_memory(inputs: Iterable[Node]) -> list[Node]:
 
 
 def _is_never_stored(node: Node) -> bool:
-    return _is_inductors_pointwise(node) and all(map(inductor_would_inline, node.users))
+    is_inlined = _is_inductors_pointwise(node) and all(map(inductor_would_inline, node.users))
+    return is_inlined and not _is_stored_for_reuse(node)
+
+
+def _is_stored_for_reuse(node: Node) -> bool:
+    """Inductor stores a pointwise result that has several readers and takes many loads."""
+
+    def computed(each: Node) -> list[Node]:
+        return each.all_input_nodes if _is_inductors_pointwise(each) or view_source(each) else []
+
+    last = node
+    while len(last.users) == 1 and computed(user := next(iter(last.users))) == [last]:
+        last = user
+    behind = itertools.islice(reachable([node], computed), _MOST_NORM_NODES)
+    loads = [x for each in behind if op_name(each) in OPS for x in tensor_inputs(each) if _is_loaded(x)]
+    return len(last.users) > 1 and len(loads) > _MOST_INLINED_LOADS
+
+
+def _is_loaded(node: Node) -> bool:
+    while view_source(node) or op_name(node) == "convert_element_type":
+        node = node.all_input_nodes[0]
+    return op_name(node) not in (*OPS, *FILLS, "iota")
 
 
 def _behind_other_views(node: Node) -> Node:
@@ -83,11 +125,7 @@ def cheapest_cut(members: Sequence[Node], anchors: Iterable[Node]) -> set[Node]:
     y = mm(x, w); h = y.float(); z = h * h; sum(z)  ->  store y alone, and leave h and z to the sum's kernel
     """
     grown = set(members)
-    must_be_stored = (
-        node
-        for node in members
-        if any(user not in grown and not inductor_would_inline(user) for user in node.users)
-    )
+    must_be_stored = (x for x in members if not all(map(inductor_would_inline, x.users.keys() - grown)))
     required = _ancestors([*anchors, *must_be_stored], grown)
     optional = [node for node in members if node not in required]
     cuts = (required | set(optional[:count]) for count in range(len(optional), -1, -1))
@@ -107,12 +145,7 @@ def stored_for_others(members: Collection[Node]) -> list[Node]:
 
 def _ancestors(nodes: Iterable[Node], among: Collection[Node]) -> set[Node]:
     """Some nodes, and all that they depend on within a set."""
-    found, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += (source for source in node.all_input_nodes if source in among)
-    return found
+    return set(reachable(nodes, lambda node: (x for x in node.all_input_nodes if x in among)))
 
 
 @dataclass(frozen=True)
@@ -128,23 +161,31 @@ class Boundary:
     def readers(self) -> list[Node]:
         return [user for node in self.members for user in node.users if user not in self.members]
 
-    def lost_fusion(self) -> Node | None:
-        """A neighbour that Inductor would have fused with the members, and that no region can take."""
-        stranded = (
-            node
-            for node in sorted(self.readers)
-            if _concatenates(node)
-            or (inductor_would_inline(node) and not (is_reduction(node) or self.computable(node)))
-        )
-        return next(itertools.chain(forced_into_memory(self.inputs), stranded), None)
+    def beyond_inductors_kernel(self, neighbours: Collection[Node]) -> tuple[Unfused, str]:
+        """For a reduction: what has to run beside our kernel and not beside Inductor's, and a cause.
 
-    def picked_from(self) -> Node | None:
-        """An output that is stored whole, where Inductor would compute only the few elements that are read.
-
-        log_softmax(x)[rows, labels]  ->  Inductor stores each row's statistics, and one element for each
+        That is what Inductor would have fused with it, or with its `neighbours` over the same rows, and no
+        region can take; and the outputs of which it would compute only the few elements that are read, as of
+        `log_softmax(x)[rows, labels]`.
         """
-        never_stored = filter(_is_never_stored, self.outputs)
-        return next((x for x in never_stored if 2 * self._elements_read(x) < element_count(x)), None)
+        work, causes = Unfused(), []
+        beside = (x for node in neighbours for x in node.users if element_count(x) == element_count(node))
+        after = (user for node in neighbours for user in node.users if is_unrolled(user))
+        readers = sorted({*self.readers, *beside, *after}.difference(self.members))
+        stranded = [x for x in readers if self._is_stranded(x) or (x in self.readers and _concatenates(x))]
+        for node in (*forced_into_memory(self.inputs), *stranded):
+            work += _stored(node if is_tensor(node) else node.all_input_nodes[0])
+            causes.append(f"it would also fuse {node.target}, which would need a launch beside ours")
+        for node in filter(_is_never_stored, self.outputs):
+            if 2 * self._elements_read(node) < element_count(node):
+                work += Unfused(0, size_bytes(node))
+                causes.append(f"few elements of {node.target} are read, and it computes only those")
+        return work, next(iter(causes), "")
+
+    def _is_stranded(self, node: Node) -> bool:
+        if is_reduction(node):
+            return is_unrolled(node)
+        return inductor_would_inline(node) and not self.computable(node)
 
     def _elements_read(self, node: Node) -> int:
         """By all its readers outside, through any views."""
@@ -166,7 +207,7 @@ class Boundary:
         for node in forced_into_memory(self.inputs):
             # Layers that read one table of cosines share its cost. Tables of one shape share a launch.
             share = 1 / max(len(list(final_readers(node.users))), 1)
-            if not _follows_a_reduction(node):
+            if not _lies_beside_a_reduction(node):
                 launch_shares[tuple(map(hint, fake(node).shape))] = share
             work += Unfused(0, share * _stored(node).moved_bytes)
         return work + Unfused(launches=sum(launch_shares.values()))
@@ -180,11 +221,8 @@ class Boundary:
             return Unfused()
         moved_bytes = (problem.fused.read_bytes + problem.fused.write_bytes) * problem.product_elements
         moved_bytes += sum(map(size_bytes, anchors))
-        if (
-            computed
-            and all(map(inductor_would_inline, self.readers))
-            and "index_put" not in map(op_name, computed)
-        ):
+        writes_in_place = "index_put" in map(op_name, computed)
+        if computed and all(map(inductor_would_inline, self.readers)) and not writes_in_place:
             # The epilogue would be part of its readers' kernel, and never stored.
             moved_bytes = max(moved_bytes - 2 * sum(map(size_bytes, self.outputs)), 0)
             launches = int(self._feeds_a_norm_of_ours())
@@ -216,15 +254,20 @@ class Boundary:
         return False
 
 
-def _follows_a_reduction(node: Node) -> bool:
-    """Whether it is pointwise work on a statistic, such as a row's scale, which that kernel can store too."""
-    pending = [node]
-    for each in itertools.islice(pending, _MOST_NORM_NODES):
-        if is_reduction(each):
-            return True
-        if _is_inductors_pointwise(each) or view_source(each):
-            pending += (x for x in each.all_input_nodes if element_count(x) == element_count(node))
-    return False
+def _lies_beside_a_reduction(node: Node) -> bool:
+    """Whether a reduction's kernel computes it anyway, and can store it too: a row's scale, or a residual."""
+
+    def reaches_one(step: Callable[[Node], Iterable[Node]]) -> bool:
+        def alike(each: Node) -> Iterable[Node]:
+            others = step(each) if _is_inductors_pointwise(each) or view_source(each) else ()
+            return (x for x in others if element_count(x) == element_count(node) or is_reduction(x))
+
+        return any(map(is_reduction, itertools.islice(reachable([node], alike), _MOST_NORM_NODES)))
+
+    def inputs(each: Node) -> Iterable[Node]:
+        return (x for x in each.all_input_nodes if element_count(x) == element_count(node))
+
+    return reaches_one(inputs) or reaches_one(lambda each: each.users)
 
 
 def _stored(node: Node) -> Unfused:

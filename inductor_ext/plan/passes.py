@@ -3,29 +3,45 @@
 from collections.abc import Callable
 
 from inductor_ext.fx.matmuls import is_matmul
-from inductor_ext.plan.attention.claims import take_attention
-from inductor_ext.plan.counters import gather_counters
 from inductor_ext.plan.declined import Declined
-from inductor_ext.plan.folding import fold_norms
-from inductor_ext.plan.heads.claims import take_heads
-from inductor_ext.plan.matmuls.claims import take_matmuls
-from inductor_ext.plan.matmuls.split import split_products
-from inductor_ext.plan.matmuls.upright import turn_upright
-from inductor_ext.plan.reductions.claims import take_reductions
-from inductor_ext.plan.sharing import share_inputs
-from inductor_ext.plan.sizes import calculate_sizes
+from inductor_ext.plan.graph.agreement import note_agreements
+from inductor_ext.plan.graph.counters import gather_counters
+from inductor_ext.plan.graph.joins import distribute_over_joins
+from inductor_ext.plan.graph.reassociation import reassociate
+from inductor_ext.plan.graph.regrouping import batch_by_groups
+from inductor_ext.plan.graph.sharing import share_inputs
+from inductor_ext.plan.graph.sizes import calculate_sizes
+from inductor_ext.plan.graph.streams import drop_implied_dependencies
+from inductor_ext.plan.graph.upright import turn_upright
+from inductor_ext.plan.proposals.chains import take_attention, take_chains
+from inductor_ext.plan.proposals.heads import take_heads, take_saved_heads
+from inductor_ext.plan.proposals.links import take_links
+from inductor_ext.plan.proposals.matmuls import take_matmuls
+from inductor_ext.plan.proposals.norms import fold_norms
+from inductor_ext.plan.proposals.reductions import take_reductions
+from inductor_ext.plan.proposals.splits import split_products
+from inductor_ext.plan.proposals.unstored import take_unstored
 from inductor_ext.plan.workspace import Workspace
 
 PASSES: list[Callable[[Workspace], None]] = [
+    drop_implied_dependencies,
     calculate_sizes,
+    lambda workspace: note_agreements(workspace.graph),
+    reassociate,
     take_attention,
+    distribute_over_joins,
+    batch_by_groups,
     take_heads,
     turn_upright,
     share_inputs,
+    take_chains,
+    take_unstored,
     take_matmuls,
+    take_saved_heads,
     take_reductions,
     fold_norms,
     split_products,
+    take_links,
     gather_counters,
 ]
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
+from sympy import Expr
 
+from inductor_ext.region.notation import evaluate
 from inductor_ext.region.region import Region, compact
 
 Handle = TypeVar("Handle")
@@ -35,6 +37,9 @@ class Candidate(Generic[Handle]):
         return Candidate(
             region, tuple(inputs[i] for i in used_inputs), tuple(self.sizes[i] for i in used_sizes), kept
         )
+
+    def evaluated(self, size: Expr) -> int | torch.SymInt:
+        return evaluate(size, self.region.bind(self.sizes))
 
     @property
     def hints(self) -> tuple[int, ...]:

@@ -137,8 +137,12 @@ class Space:
 
     @property
     def index(self) -> Index:
-        """The generic point. An axis of one element stays at zero."""
-        return tuple(ZERO if extent == 1 else axis for axis, extent in self.extents.items())
+        """The generic point."""
+        return tuple(map(self.at, self.extents))
+
+    def at(self, axis: Symbol) -> Expr:
+        """The generic index along an axis. One of a single element stays at zero."""
+        return ZERO if self.extents[axis] == 1 else axis
 
     def edges(self, axes: Iterable[Symbol]) -> Mask:
         """True everywhere in the space, but not in a tile that hangs over its edge."""
@@ -255,7 +259,7 @@ class Space:
         32*(n // 32) + n % 32  ->  n
         """
         expr = expand(sum((i * stride for i, stride in zip(index, strides, strict=True)), ZERO))
-        while (joined := self._join_digits(expr)) is not None:
+        while expr.has(Remainder) and (joined := self._join_digits(expr)) is not None:
             expr = joined
         return expr
 
@@ -287,8 +291,8 @@ class Space:
     @remembered
     def simplify(self, expr: Expr) -> Expr:
         """Rebuild an expression after a substitution, which may have made its divisions exact."""
-        if expr.is_Atom:
-            return expr
+        if not expr.has(Quotient, Remainder):
+            return expand(expr)
         args = [self.simplify(arg) for arg in expr.args]
         if isinstance(expr, Quotient | Remainder):
             return self.divmod(*args)[isinstance(expr, Remainder)]
@@ -315,6 +319,9 @@ class Space:
     @remembered
     def vector_width(self, address: Expr, mask: Mask, axis: Symbol, most: int) -> int:
         """How many neighbours along an axis provably form one aligned run in memory, under one mask."""
+        is_divided = any(each.has(axis) for each in address.atoms(Quotient, Remainder))
+        if not is_divided and expand(address - axis).has(axis):  # Its stride is not one.
+            return 1
         width, lane = most, symbol("lane")
 
         def is_run(expr: Expr) -> bool:

@@ -22,6 +22,7 @@ _ABSORBED = {
     "norm": ("sum", "welford"),
     "softmax": ("max", "sum", "exp"),
     "rotary": ("cos", "sin"),
+    "draw": ("philox", "log", "log1p", "maximum", "softmax"),
 }
 """What goes without saying beside each of these words."""
 
@@ -38,7 +39,7 @@ def words_for(region: Region) -> list[str]:
     telling = [word for word in operations if word not in _UNTELLING][:_MOST_OPERATIONS]
 
     side_by_side = [f"x{region.matmuls_side_by_side}"] * (region.matmuls_side_by_side > 1)
-    split = ["split"] * region.is_split + ["merge"] * region.in_tiles
+    split = ["split"] * region.is_split + ["merge"] * region.merges_products
     scatter = ["scatter"] * any(store.subscripts for store in region.stores)
     return [*side_by_side, *split, *(telling + scatter or operations[:2])]
 
@@ -106,7 +107,7 @@ class _Reader:
             self._label(x) == "mul" and "Constant" not in map(self._label, self._operands(x)) for x in (a, b)
         ):
             return False
-        return self._weights(a) == self._weights(b)
+        return self._weights(a) == self._weights(b) and len(self._weights(a)) == 1
 
     def _weights(self, position: int) -> set[int]:
         dots, needed = self._region.dots | self._region.thin_dots, self._region.needed_for

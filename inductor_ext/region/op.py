@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
@@ -24,9 +25,8 @@ class Spec:
     """The sizes that were traced. Their kernel is built ahead of the first launch."""
     options: Options
     strategy: str
-    """The one that was priced, for the traced sizes."""
-    rank: int = 0
-    """Which of the candidate schedules won when they were timed, at the traced sizes."""
+    schedule: Any
+    """Both were chosen when the graph was planned. They serve the traced sizes, and those close to them."""
     calibration: Calibration | None = None
 
     @property
@@ -42,7 +42,8 @@ class Spec:
 def dumps(spec: Spec) -> str:
     """One line of JSON."""
     fields = {"region": codec.encode(spec.region), "chip": asdict(spec.chip), "hints": spec.hints}
-    fields |= {"options": asdict(spec.options), "strategy": spec.strategy, "rank": spec.rank}
+    fields |= {"options": asdict(spec.options), "strategy": spec.strategy}
+    fields["schedule"] = codec.encode(spec.schedule)
     if spec.calibration:
         fields["calibration"] = asdict(spec.calibration)
     return json.dumps(fields, separators=(",", ":"))
@@ -57,8 +58,8 @@ def loads(text: str) -> Spec:
     if found := fields.get("calibration"):
         constants, barred = (tuple(map(tuple, found[key])) for key in ("constants", "barred"))
         calibration = Calibration(constants, barred, tuple(found["trusted"]))
-    hints = tuple(fields["hints"])
-    return Spec(region, chip, hints, options, fields["strategy"], fields["rank"], calibration)
+    hints, schedule = tuple(fields["hints"]), codec.decode(fields["schedule"])
+    return Spec(region, chip, hints, options, fields["strategy"], schedule, calibration)
 
 
 _library = torch.library.Library("inductor_ext", "DEF")

@@ -9,12 +9,14 @@ import torch
 from sympy import Expr, Integer
 
 from inductor_ext.region.dtypes import BOOL, INT32, INT64, DType
-from inductor_ext.region.index import Space, expand
+from inductor_ext.region.index import Space, expand, known_divisor
 from inductor_ext.region.values import Apply, Cast, Constant, Position, Value
 
 Range = tuple[int, int]
 """The least and the greatest."""
 _MOST_DEPTH = 10
+_LARGEST_STRIDE = 2**31
+"""An index never wraps around, as an int64 that is made with larger numbers may."""
 
 
 def whole_numbers_of(dtype: DType) -> Range:
@@ -81,13 +83,14 @@ def as_index(values: Sequence[Value], position: int, space: Space, depth: int = 
     ):
         return source.index
     if isinstance(value, Position | Constant):
-        return value.index if isinstance(value, Position) else Integer(value.literal)
+        index = value.index if isinstance(value, Position) else Integer(value.literal)
+        return None if index.is_Integer and abs(index) >= _LARGEST_STRIDE else index
     if not isinstance(value, Apply) or depth == _MOST_DEPTH:
         return None
     match value.op, [as_index(values, arg, space, depth + 1) for arg in value.args]:
         case "add", [Expr() as a, Expr() as b]:
             return expand(a + b)
-        case "mul", [Expr() as a, Integer() as b]:
+        case "mul", [Expr() as a, Integer() as b] if abs(known_divisor(a) * b) < _LARGEST_STRIDE:
             return expand(a * b)
         case "floor_divide" | "remainder", [Expr() as a, Integer() as b] if b > 0 and space.nonnegative(a):
             return space.divmod(a, b)[value.op == "remainder"]

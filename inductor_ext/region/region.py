@@ -13,8 +13,10 @@ from typing import Any, Literal
 from sympy import Expr, Symbol
 
 from inductor_ext.region.dtypes import DType
-from inductor_ext.region.index import Index, Space, size_symbol, symbol
+from inductor_ext.region.index import Index, Mask, Space, size_symbol, symbol
+from inductor_ext.region.ops import OPS
 from inductor_ext.region.values import (
+    Apply,
     Dot,
     Group,
     Load,
@@ -50,6 +52,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Region:
     kind: Kind
+    """A label for names and reports. What is done with a region follows from the rest."""
     axes: tuple[Axis, ...]
     rows: Symbol
     """The axis that runs down every tile."""
@@ -63,8 +66,10 @@ class Region:
     """No multiplication may be contracted with an addition."""
     invariant: bool = False
     """The order of a row's arithmetic, and the kernel's text, must not depend on the number of rows."""
-    in_tiles: bool = False
-    """A reduction whose blocks take tiles and not whole rows, as when it adds up a product's pieces."""
+    whole_rows: bool = False
+    """A block takes whole rows, as for their statistics, and not a tile of the columns."""
+    along_keys: bool = False
+    """A block holds some rows and goes along the keys, making each step's scores in its loop."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -101,9 +106,35 @@ class Region:
         return [axis for axis in self.extents if axis in named - tiled]
 
     @functools.cached_property
+    def inlined_length(self) -> int:
+        """The instructions of its long functions, for each element."""
+        return sum(OPS[x.op].length for x in self.values if isinstance(x, Apply) and x.dtype.is_float)
+
+    @property
+    def draws(self) -> bool:
+        """Whether it makes random numbers."""
+        return any(isinstance(value, Apply) and value.op == "philox" for value in self.values)
+
+    @functools.cached_property
     def dots(self) -> dict[int, Dot]:
         """The products that take a loop."""
         return {i: value for i, value in enumerate(self.values) if isinstance(value, Dot) and not value.thin}
+
+    @functools.cached_property
+    def is_nested(self) -> bool:
+        """Whether a product or a statistic reads scores that are made in its loop."""
+        pairs = itertools.product(self.dots.values(), repeat=2)
+        return self.along_keys or any(inner.columns == outer.axis for inner, outer in pairs)
+
+    @property
+    def is_matmul(self) -> bool:
+        """Whether it has products, none of which reads another."""
+        return bool(self.dots) and not self.is_nested
+
+    @property
+    def merges_products(self) -> bool:
+        """Whether it is the second stage of a split K, or of split keys."""
+        return not self.dots and (self.kind == "attention" or not (self.whole_rows or self.kind == "copy"))
 
     @functools.cached_property
     def thin_dots(self) -> dict[int, Dot]:
@@ -138,6 +169,13 @@ class Region:
 
     def bind(self, sizes: Sequence[Any]) -> dict[Symbol, Any]:
         return dict(zip(self.size_symbols, sizes, strict=True))
+
+    def for_all_rows(self, mask: Mask) -> Mask:
+        """The conditions that are the same for each row, and so can mask a right operand."""
+        spans = zip(self.values, self.spans, strict=True)
+        of_rows = (x.name for x, span in spans if isinstance(x, Subscript) and self.rows in span)
+        names = {self.rows, *of_rows}
+        return tuple(each for each in mask if names.isdisjoint(symbols_in(each)))
 
     def tensor_of(self, access: Load | Store) -> Tensor:
         return self.inputs[access.input] if isinstance(access, Load) else self.outputs[access.output]

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
+from sympy import Expr
+
 from inductor_ext.errors import Unsupported
 from inductor_ext.region.dtypes import FLOAT32, INT64, NARROW_FLOATS, UINT8, DType
 from inductor_ext.region.ops import OPS
-from inductor_ext.region.values import Apply, Cast, Constant, Value
+from inductor_ext.region.values import Apply, Cast, Constant, Position, Reduce, Value
 
 
 class Scalars:
@@ -43,6 +45,12 @@ class Scalars:
         """A number rounded to a dtype, and held as that dtype is between ops."""
         return self.add(Constant(dtype.computed_in, dtype.literal(number)))
 
+    def count(self, count: Expr, dtype: DType) -> int:
+        """A number of elements, as a float."""
+        if count.is_Integer:
+            return self.constant(int(count), dtype)
+        return self.cast(self.add(Position(INT64, count)), dtype)
+
     def cast(self, value: int, dtype: DType) -> int:
         """As in torch, narrow floats go by way of float32, and a float reaches uint8 by way of int64.
 
@@ -68,6 +76,15 @@ class Scalars:
 
     def rounded(self, value: int, dtype: DType) -> int:
         return self.widened(self.cast(value, dtype))
+
+    def narrow_source(self, value: int) -> DType | None:
+        """The narrow float that a value was widened from, as were the elements that it is the extreme of."""
+        match self.values[value]:
+            case Cast(_, (source,)) if self.dtype(source) in NARROW_FLOATS:
+                return self.dtype(source)
+            case Reduce(_, "max" | "min", (element,)):
+                return self.narrow_source(element)
+        return None
 
     def apply(self, op: str, *operands: int | float) -> int:
         """An int is a value's position. A float is a number, in the dtype of the last value."""

@@ -79,7 +79,7 @@ class Apply(_HasArgs):
 
 @dataclass(frozen=True)
 class Swap(_HasArgs):
-    """A value as it is at `axis ^ distance`, which lies in the same tile of a product."""
+    """A value as it is in the other half of its run of `2 * distance`, within a tile of a product."""
 
     dtype: DType
     args: tuple[int]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from jinja2.filters import do_filesizeformat
 
 from inductor_ext.plan.declined import Declined
+from inductor_ext.report.differences import Share
 from inductor_ext.report.records import KernelReport
 from inductor_ext.report.totals import Totals, bottom_line, counted
 from schedules.target import Target, target_named
@@ -22,6 +23,10 @@ class Contents:
     notes: list[str] = field(default_factory=list)
     """Graph breaks, and what was not seen as a GPU would run it."""
     _machine: Target | None = field(default=None, repr=False)
+    differences: list[Share] = field(default_factory=list)
+    """The launches that differ most from Inductor's. Those that we avoid count as negative."""
+    above_roofline: list[Share] = field(default_factory=list)
+    """The launches, ours or not, that lose most against the roofline, each with what it loses."""
 
     @property
     def calibrated(self) -> bool:
@@ -46,6 +51,22 @@ def comparison(report: Contents) -> list[list[str]]:
         sizes = (do_filesizeformat(each) for each in (totals.moved_bytes, totals.peak_bytes))
         rows.append([name, str(totals.launches), *sizes, f"{totals.predicted_us:,.1f}"])
     return rows
+
+
+def breakdowns(report: Contents) -> dict[str, list[list[str]]]:
+    """Two small tables, by their titles."""
+
+    def rows(shares: list[Share]) -> list[list[str]]:
+        return [
+            [f"{x.predicted_us:+,.1f} us", f"{abs(x.launches)} x", do_filesizeformat(x.moved_bytes), x.name]
+            for x in shares
+        ]
+
+    floor = (
+        f"At the roofline these launches would take {report.totals.roofline_us:,.1f} us. Furthest above it"
+    )
+    tables = {"The largest differences from Inductor": report.differences, floor: report.above_roofline[:3]}
+    return {title: rows(shares) for title, shares in tables.items() if shares}
 
 
 def caveats(report: Contents) -> list[str]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from inductor_ext import pipeline
-from inductor_ext.inductor.tracing import Planned, trace
+from inductor_ext.codegen import pipeline
+from inductor_ext.dry_run.tracing import TracedLaunch, trace
+from inductor_ext.report.differences import furthest_above_roofline, largest_differences
 from inductor_ext.report.records import KernelReport, printable
 from inductor_ext.report.report import Report
 from inductor_ext.report.totals import totals_of
@@ -42,14 +43,18 @@ def explain(
         warnings.warn(note, stacklevel=2)
     traced = trace(fn, args, kwargs or {}, machine, options, dynamic)
     described = {launch: _describe(launch) for launch in set(traced.launches)}
+    totals, costs = totals_of(traced.ours)
+    inductors_totals, inductors_costs = totals_of(traced.inductors)
     return Report(
         machine.chip.name,
         [described[launch] for launch in traced.launches],
         traced.declined,
-        totals_of(traced.ours),
-        totals_of(traced.inductors),
+        totals,
+        inductors_totals,
         [*notes, *traced.notes],
         machine,
+        largest_differences(costs, inductors_costs),
+        furthest_above_roofline(costs, machine),
     )
 
 
@@ -60,7 +65,7 @@ def _autocast_was_turned_off() -> bool:
     return is_inside and not (torch.cuda.is_available() or torch.is_autocast_enabled("cpu"))
 
 
-def _describe(launch: Planned) -> KernelReport:
+def _describe(launch: TracedLaunch) -> KernelReport:
     spec, source_line = launch.spec, launch.source_line
     variant = pipeline.traced_variant(spec)
     built = pipeline.build(spec, variant, spec.hints)

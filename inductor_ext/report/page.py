@@ -22,6 +22,7 @@ def page(report: contents.Contents) -> str:
         target=target,
         headline=contents.headline(report),
         comparison=contents.comparison(report),
+        breakdowns=contents.breakdowns(report),
         caveats=contents.caveats(report),
         summary=contents.summary(report),
         total_us=sum(kernel.predicted_us for kernel in kernels),

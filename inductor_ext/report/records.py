@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, mode
 
+from inductor_ext.codegen.strategies import Schedule
 from inductor_ext.emit.source import Call, Source
 from inductor_ext.plan.declined import Declined
 from inductor_ext.report.work import Work
-from inductor_ext.strategies import Schedule
-from schedules.cost import Bound
+from schedules.times import Bound
 
 
 @dataclass(frozen=True)

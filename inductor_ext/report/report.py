@@ -4,11 +4,11 @@ import dataclasses
 import json
 from typing import Any
 
+from inductor_ext.codegen.strategies import Schedule
 from inductor_ext.report.contents import Contents, headline, machine_of
 from inductor_ext.report.page import page
 from inductor_ext.report.records import KernelReport
 from inductor_ext.report.table import table
-from inductor_ext.strategies import Schedule
 
 
 class Report(Contents):
@@ -23,6 +23,8 @@ class Report(Contents):
             "calibrated": self.calibrated,
             "totals": dataclasses.asdict(self.totals),
             "inductors_totals": dataclasses.asdict(self.inductors_totals),
+            "differences": [dataclasses.asdict(each) for each in self.differences],
+            "above_roofline": [dataclasses.asdict(each) for each in self.above_roofline],
             "notes": self.notes,
             "shared_bytes_limit": machine_of(self).chip.shared_bytes_per_block,
             "kernels": [_kernel_data(kernel) for kernel in self.kernels],

@@ -29,7 +29,7 @@ class Place:
         if not (work.operations and work.moved_bytes and math.isfinite(kernel.predicted_us)):
             return None
         intensity = work.operations / work.moved_bytes
-        peak = next(each.tflops for each in target.instructions if work.arithmetic in each.dtypes)
+        peak = work.peak_tflops(target)
         roof = min(peak, intensity * target.rates.dram_gb_per_s / 1e3)
         return Place(intensity, work.operations / kernel.predicted_us / 1e6, peak, roof)
 

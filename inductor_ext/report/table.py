@@ -3,8 +3,9 @@
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 
+from inductor_ext.codegen.strategies import Schedule
 from inductor_ext.plan.declined import Declined
-from inductor_ext.report.contents import Contents, caveats, comparison, headline, summary
+from inductor_ext.report.contents import Contents, breakdowns, caveats, comparison, headline, summary
 from inductor_ext.report.records import (
     KernelReport,
     distinct_declined,
@@ -13,9 +14,8 @@ from inductor_ext.report.records import (
     place_and_code,
     printable,
 )
-from inductor_ext.strategies import Schedule
-from schedules.attention_tiles import AttentionSchedule
 from schedules.matmul import MatmulSchedule
+from schedules.nested import NestedSchedule
 from schedules.reduction import ReductionSchedule
 
 _WIDTH = 110
@@ -25,6 +25,8 @@ _MOST_DECLINED = 12
 def table(report: Contents) -> str:
     lines = [f"{report.target}: {headline(report)}", "", *aligned(comparison(report), range(1, 5)), ""]
     lines += (line for caveat in caveats(report) for line in _wrapped(caveat))
+    for title, rows in breakdowns(report).items():
+        lines += ["", title, *(_cut(f"  {line}") for line in aligned(rows, range(3)))]
     lines += ["", summary(report)]
     if report.kernels:
         lines += ["", *_kernel_lines(report.kernels)]
@@ -90,7 +92,7 @@ def _wrapped(text: str, indent: str = "") -> Iterator[str]:
 
 
 def _tile(schedule: Schedule) -> str:
-    if isinstance(schedule, MatmulSchedule | AttentionSchedule):
+    if isinstance(schedule, MatmulSchedule | NestedSchedule):
         return f"{schedule.tile.block_m}x{schedule.tile.block_n}x{schedule.tile.block_k}"
     if isinstance(schedule, ReductionSchedule):
         return f"{schedule.rows_per_block}x{schedule.block_columns * schedule.slices}"

@@ -10,6 +10,10 @@ from sympy import Expr, Symbol
 from inductor_ext.region.notation import evaluate
 from inductor_ext.region.region import Region, Tensor
 from inductor_ext.region.values import Apply, Load, Reduce, Store
+from inductor_ext.transforms.nest import nest_of
+from inductor_ext.transforms.problems import describe_nested
+from schedules.matmul import in_groups
+from schedules.target import Target
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Work:
     arithmetic: str
     """The dtype, as targets name it, whose peak rate applies."""
 
+    def peak_tflops(self, target: Target) -> float:
+        return target.instructions_for(self.arithmetic)[0].tflops
+
 
 def work_of(region: Region, sizes: tuple[int, ...]) -> Work:
     counter = _Counter(region, sizes)
@@ -30,7 +37,7 @@ def work_of(region: Region, sizes: tuple[int, ...]) -> Work:
     *_, last = region.dots.values()
     return Work(
         sum(
-            2 * counter.points({*region.outer, dot.rows, dot.columns, dot.axis})
+            2 * counter.visited({*region.outer, dot.rows, dot.columns, dot.axis})
             for dot in (region.dots | region.thin_dots).values()
         ),
         counter.moved_bytes(),
@@ -42,6 +49,8 @@ class _Counter:
     def __init__(self, region: Region, sizes: tuple[int, ...]) -> None:
         self._region, self._space, self._sizes = region, region.space, region.bind(sizes)
         self._extents = {axis.symbol: self._number(axis.extent) for axis in region.axes}
+        self._keys = nest_of(region)[0].loops[0].axis if region.is_nested else None
+        self._visited_share = describe_nested(region, sizes).visited_share if region.is_nested else 1
 
     def axes(self, values: Iterable[int], indices: Iterable[Expr] = ()) -> set[Symbol]:
         """Those that any of these values or indices varies along."""
@@ -50,6 +59,17 @@ class _Counter:
 
     def points(self, axes: Iterable[Symbol]) -> int:
         return math.prod(self._extents[axis] for axis in axes)
+
+    def visited(self, axes: set[Symbol]) -> int:
+        """Less the keys that a mask keeps the loop from."""
+        return math.ceil(self.points(axes) * (self._visited_share if self._keys in axes else 1))
+
+    def _read(self, axes: set[Symbol]) -> int:
+        """By any row. Each further row brings at most one more key into a window."""
+        if self._keys not in axes or self._region.rows in axes:
+            return self.visited(axes)
+        further = self.points(axes - {self._keys}) * (self._extents[self._region.rows] - 1)
+        return min(self.visited(axes) + further, self.points(axes))
 
     def moved_bytes(self) -> int:
         touched: dict[tuple[int, bool, Tensor], dict[Expr, int]] = collections.defaultdict(dict)
@@ -67,7 +87,13 @@ class _Counter:
         spans = (self._space.bounds(varying) for varying in self._space.terms(access.address))
         values = math.prod(self._number(span[1] - span[0]) + 1 if span else math.inf for span in spans)
         groups = {self._region.groups[each].axis for each in access.args if each in self._region.groups}
-        return int(min(self.points(self.axes(access.args, (access.address,)) | groups), values))
+        # Only the experts that get rows are read.
+        used = (
+            in_groups(max(self._extents[self._region.rows], 1), self._extents[axis])[0] for axis in groups
+        )
+        return int(
+            min(self._read(self.axes(access.args, (access.address,)) - groups) * math.prod(used), values)
+        )
 
     def _elements(self, tensor: Tensor) -> int:
         dimensions = zip(tensor.shape, tensor.strides, strict=True)

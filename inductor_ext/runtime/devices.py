@@ -52,6 +52,7 @@ def device_target(device: torch.device, options: Options) -> Target:
 def gpu_target(device: torch.device) -> Target:
     """With its calibration, if it has one."""
     target = target_for(chip_of(device))
+    profile.warn_if_missing()
     if not ((path := profile.path_for(target.chip.name)) and (found := profile.read(path))):
         return target
     return target.calibrated(profile.calibration_in(found, path, profile.machine_with(target.chip.name)))
@@ -64,15 +65,16 @@ def named_target(name: str) -> Target:
             raise ValueError(f"the target {LOCAL!r} is this machine's GPU, and torch finds none")
         return gpu_target(torch.device("cuda"))
     target, path = target_named(name), profile.place()
+    profile.warn_if_missing()
     if not (path and path.exists()):
         return target
-    if torch.cuda.is_available() and target.is_named_in(chip_of(torch.device("cuda")).name):
+    if torch.cuda.is_available() and target.describes(chip_of(torch.device("cuda")).name):
         return target.calibrated(gpu_target(torch.device("cuda")).calibration)
     if path.is_dir():
-        named = (x for x in sorted(path.glob("*.json")) if target.is_named_in(x.stem.replace("-", " ")))
+        named = (x for x in sorted(path.glob("*.json")) if target.describes(x.stem.replace("-", " ")))
         path = next(named, None) if profile.VARIABLE in os.environ else None
     if not (path and (found := profile.read(path))):
         return target
-    gpu = found.machine.gpu if target.is_named_in(found.machine.gpu) else name
+    gpu = found.machine.gpu if target.describes(found.machine.gpu) else name
     wanted = replace(profile.machine_with(gpu), driver=found.machine.driver)
     return target.calibrated(profile.calibration_in(found, path, wanted))

@@ -5,21 +5,27 @@ operands, so nothing may overwrite them. Neither Triton nor ptxas makes sure of 
 
 Some releases of Triton miscompile an mma.sync of converted operands whose K is short (pull request 11691).
 
+Before 3.9, Triton takes an accumulator in tensor memory for dead once it has been sliced, and may give its
+columns to a later product, such as an adapter's in the epilogue.
+
 A dependent kernel starts before the one ahead of it has ended. Every path has to wait before it touches
-global memory, and before it exits, or the kernel after it could overtake the one before.
+global memory, and before it exits, or the kernel after it could overtake the one before. Nor may it
+take tensor memory before it has waited, since the kernel ahead may still need that. Triton allocates it
+as a kernel starts, so a kernel that has any is not launched as a dependent one.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from inductor_ext.runtime.toolchain import sass_of
+from inductor_ext.runtime.toolchain import TRITON_KEEPS_SLICES_ALIVE, sass_of
 
 OVERWRITES_REGISTERS = "an instruction overwrites registers that a wgmma is still reading"
 REFILLS_A_STAGE = "a load overwrites a tile in shared memory that a wgmma is still reading"
 SERIALISED = "ptxas made each wgmma wait for the one before it"
-RUNS_AHEAD = "a path touches global memory, or exits, before it has waited for the kernel ahead"
+RUNS_AHEAD = "a path touches global or tensor memory, or exits, before it has waited for the kernel ahead"
 TOO_SHALLOW = "a step is shallower than the run of K that Triton gives the threads of an mma.sync"
+REUSES_TENSOR_MEMORY = "a product may overwrite an accumulator whose slices are still to be read"
 
 _FRAGMENT_REGISTERS = 4
 """A wgmma reads A from an aligned run of this many. No wider write crosses the boundary of such a run."""
@@ -45,14 +51,20 @@ def fault_of(compiled: Any) -> str | None:
     ptx = compiled.asm["ptx"]
     if _is_too_shallow(compiled.asm.get("ttgir", "")):
         return TOO_SHALLOW
+    if not TRITON_KEEPS_SLICES_ALIVE and _allocates_over_slices(compiled.asm.get("ttgir", "")):
+        return REUSES_TENSOR_MEMORY
     has_wgmma = "wgmma.mma_async" in ptx
     if has_wgmma and _refills_a_stage(compiled):
         return REFILLS_A_STAGE
-    if compiled.metadata.launch_pdl and runs_ahead(compiled):
+    if compiled.metadata.launch_pdl and (_allocates_ahead(ptx) or runs_ahead(compiled)):
         return RUNS_AHEAD
     fault = fault_in_sass(sass_of(compiled), ptx) if has_wgmma else None
     # Triton's sanitiser adds calls, beside which ptxas serialises. Such a binary need not be fast.
     return None if fault == SERIALISED and compiled.metadata.instrumentation_mode else fault
+
+
+def _allocates_ahead(ptx: str) -> bool:
+    return "tcgen05.alloc" in ptx.partition("griddepcontrol.wait")[0]
 
 
 def runs_ahead(compiled: Any) -> bool:
@@ -152,6 +164,16 @@ def _refills_a_stage(compiled: Any) -> bool:
     multiplied = {ring(x) for pair in re.findall(r"warp_group_dot (%[\w.]+), (%[\w.]+),", text) for x in pair}
     loaded = {ring(name) for name in re.findall(r"ttg.local_load (%[\w.]+)", text)}
     return any(int(slots[name]) < compiled.metadata.num_stages for name in multiplied & loaded & slots.keys())
+
+
+def _allocates_over_slices(ttgir: str) -> bool:
+    """Whether tensor memory is allocated between the slicing of an accumulator and the load of a slice."""
+    for found in re.finditer(r"(%[\w.]+) = ttng\.tmem_subslice", ttgir):
+        # A name may be used again in another branch, so this stops at its next definition.
+        rest = ttgir[found.end() :].partition(f"{found[1]} = ")[0]
+        if "tmem_alloc" in rest.rpartition(f"tmem_load {found[1]} ")[0]:
+            return True
+    return False
 
 
 def _is_too_shallow(ttgir: str) -> bool:

@@ -1,4 +1,4 @@
-"""Launch a compiled kernel through Triton's C launcher, past the JIT's argument binding."""
+"""Launch a compiled kernel through torch's static launcher or Triton's, past the JIT's argument binding."""
 
 import functools
 import operator
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -13,12 +14,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from inductor_ext.emit.source import Box, Call, Source
 from inductor_ext.runtime.toolchain import LANGUAGE_LOCK, compile_source
 from schedules.target import Chip
+from schedules.units import VECTOR_BYTES
 
 _REMEMBERED_PLACES = 512
 """Layers share a kernel, and each has weights of its own."""
+_STATIC_TYPES, _SCRATCH_POINTERS = {"i32": "i", "i64": "l"}, 2
+"""Triton gives every kernel two more parameters, for scratch memory."""
 
-Launch = Callable[[Sequence[Any], Sequence[int]], None]
-"""Runs one kernel on some tensors, given with their addresses."""
+Launcher = Callable[[Sequence[Any], Sequence[int]], None]
+"""Runs one kernel on some tensors, given with their addresses. It may have a `shortcut`."""
+Shortcut = Callable[[Sequence[Any]], bool]
+"""Does the same if the tensors are aligned, apart and on the launcher's device, and says whether it did."""
+Apart = tuple[tuple[int, int, int, int], ...]
+"""Pairs of tensors that must not overlap, each with the distances in bytes between which they would."""
 
 
 @functools.cache
@@ -30,16 +38,20 @@ def _loaded(source: Source, chip: Chip, device: int) -> Any:
     return compiled
 
 
-def device_launch(source: Source, chip: Chip, device: int, call: Call) -> Launch:
+def device_launch(source: Source, chip: Chip, device: int, call: Call, apart: Apart = ()) -> Launcher:
+    """Given a tensor, a launcher would ask the driver about its pointer. An address is taken as it is."""
     compiled = _loaded(source, chip, device)
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
     current_stream, grid, scalars = driver.active.get_current_stream, call.programs, call.scalars
+    run, settings = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
     def launch(tensors: Sequence[Any], addresses: Sequence[Any]) -> None:
-        # Given a tensor, the launcher would ask the driver about its pointer. An address is taken as it is.
-        run(grid, 1, 1, current_stream(device), function, metadata, None, None, None, *addresses, *scalars)
+        run(grid, 1, 1, current_stream(device), *settings, *addresses, *scalars)
 
     if not call.boxes:
+        if static := _static_launcher(compiled, source):
+            run, settings = static, ()  # type: ignore[assignment]
+        bind = _shortcut(len(settings), len(source.parameters) - len(scalars), len(scalars), apart)
+        launch.shortcut = bind(run, current_stream, device, grid, *settings, *scalars)  # type: ignore[attr-defined]
         return launch
     run, described = _encoded_launcher(compiled), operator.itemgetter(*(box.tensor for box in call.boxes))
 
@@ -51,9 +63,51 @@ def device_launch(source: Source, chip: Chip, device: int, call: Call) -> Launch
 
     def launch_with_descriptors(tensors: Sequence[Any], addresses: Sequence[int]) -> None:
         arguments = *addresses, *scalars, *encoded(described(addresses))
-        run(grid, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
+        run(grid, 1, 1, current_stream(device), *settings, *arguments)
 
     return launch_with_descriptors
+
+
+@functools.lru_cache(maxsize=1024)
+def _shortcut(
+    setting_count: int, tensor_count: int, scalar_count: int, apart: Apart
+) -> Callable[..., Shortcut]:
+    """Written out for so many arguments, since lists of them would take longer than the launch itself."""
+    settings, tensors, addresses, scalars = (
+        [f"{name}{i}" for i in range(count)]
+        for name, count in zip("ctps", (setting_count, tensor_count, tensor_count, scalar_count), strict=True)
+    )
+    overlaps = "".join(f" or {low} < p{y} - p{x} < {high}" for x, y, low, high in apart)
+    text = f"""
+def bind(run, current_stream, device, grid, {", ".join(settings + scalars)}):
+    def shortcut(tensors):
+        {", ".join(tensors)}, = tensors
+        {"; ".join(map("{} = {}.data_ptr()".format, addresses, tensors))}
+        if ({" | ".join(addresses)}) % {VECTOR_BYTES} or t0.get_device() != device{overlaps}:
+            return False
+        run(grid, 1, 1, current_stream(device), {", ".join(settings + addresses + scalars)})
+        return True
+    return shortcut
+"""
+    exec(text, namespace := dict[str, Any]())
+    return namespace["bind"]
+
+
+@functools.cache
+def _static_launcher(compiled: Any, source: Source) -> Any:
+    """Inductor's own, which is three times as fast. None where this torch's cannot launch the kernel.
+
+    It came after torch 2.11, launches dependently from 2.16, and has no scratch memory to give.
+    """
+    metadata = compiled.metadata
+    if torch.version.hip or metadata.global_scratch_size or metadata.profile_scratch_size:
+        return None
+    types = "".join(_STATIC_TYPES.get(parameter.type, "O") for parameter in source.parameters)
+    arguments = compiled.function, metadata.num_warps, metadata.shared, types, _SCRATCH_POINTERS
+    try:
+        return torch._C._FastCudaLauncher(*arguments, *[True] * source.dependent)  # type: ignore[attr-defined]
+    except (AttributeError, TypeError, ValueError):
+        return None
 
 
 @functools.cache

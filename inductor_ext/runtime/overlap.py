@@ -4,6 +4,7 @@ A graph is traced for tensors that do not overlap, and nothing guards on that. I
 one block writes may be those that another has yet to read.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from inductor_ext.region.notation import evaluate
 from inductor_ext.region.region import Region
-from inductor_ext.runtime.launch import Launch
+from inductor_ext.runtime.launch import Apart, Launcher
 
 
 def flat_memory(tensor: Tensor) -> Tensor:
@@ -19,11 +20,11 @@ def flat_memory(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((_span(tensor.shape, tensor.stride()),), (1,))
 
 
-def kept_apart(launch: Launch, region: Region, sizes: Sequence[int]) -> Launch:
-    """A launch that first looks for overlaps, if the region writes in place."""
+def must_lie_apart(region: Region, sizes: Sequence[int]) -> Apart:
+    """Each tensor that is written in place, from each other one."""
     written = [position for position, tensor in enumerate(region.tensors) if tensor.in_place]
     if not written:
-        return launch
+        return ()
     values = region.bind(sizes)
     span_bytes = [
         tensor.dtype.bytes(
@@ -31,10 +32,17 @@ def kept_apart(launch: Launch, region: Region, sizes: Sequence[int]) -> Launch:
         )
         for tensor in region.tensors
     ]
-    pairs = [(x, y) for y in written for x in (*range(len(region.inputs)), *written) if x < y]
+    pairs = ((x, y) for y in written for x in (*range(len(region.inputs)), *written) if x < y)
+    return tuple((x, y, -span_bytes[y], span_bytes[x]) for x, y in pairs)
 
+
+def kept_apart(launch: Launcher, apart: Apart) -> Launcher:
+    """A launch that first looks for overlaps. A shortcut has that test in it already."""
+    written = {y for _, y, _, _ in apart}
+
+    @functools.wraps(launch)
     def checked(tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
-        clashes = [(x, y) for x, y in pairs if -span_bytes[y] < addresses[y] - addresses[x] < span_bytes[x]]
+        clashes = [(x, y) for x, y, low, high in apart if low < addresses[y] - addresses[x] < high]
         if not clashes:
             launch(tensors, addresses)
             return
@@ -45,7 +53,7 @@ def kept_apart(launch: Launch, region: Region, sizes: Sequence[int]) -> Launch:
             given = [*copies[:turn], tensors[turn], *copies[turn + 1 :]]
             launch(given, [tensor.data_ptr() for tensor in given])
 
-    return checked
+    return checked if apart else launch
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -1,6 +1,7 @@
 """The file in which `inductor-ext calibrate` keeps what it found, and how the backend finds it again."""
 
 import dataclasses
+import difflib
 import functools
 import json
 import os
@@ -13,14 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import pydantic
 import torch
 import triton
 
 from inductor_ext.errors import ProfileWarning
+from inductor_ext.runtime.traits import TRAITS
+from schedules.loading.validation import problems_in_rates
+from schedules.main_loops import MAIN_LOOPS
 from schedules.target import Calibration
 
 FORMAT = 1
-Trusted = Literal["ring", "warps", "split_float32"]
+_ON_REQUEST = {*(name for name, loop in MAIN_LOOPS.items() if loop.by_hand), "warps", "split_float32"}
 VARIABLE = "INDUCTOR_EXT_PROFILE"
 """Names the profile's file, or a folder for the profiles of several GPUs. If it is empty, none is used."""
 
@@ -49,7 +54,7 @@ class Profile:
     machine: Machine
     constants: dict[str, float]
     forms: dict[str, Verdict]
-    trusted: tuple[Trusted, ...]
+    trusted: tuple[str, ...]
 
     @property
     def calibration(self) -> Calibration:
@@ -75,6 +80,11 @@ def place() -> Path | None:
     if VARIABLE in os.environ:
         return Path(os.environ[VARIABLE]).expanduser() if os.environ[VARIABLE] else None
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inductor_ext")
+
+
+def warn_if_missing() -> None:
+    if VARIABLE in os.environ and (path := place()) and not path.exists():
+        _refuse(path, f"that {VARIABLE} names does not exist")
 
 
 def path_for(gpu: str) -> Path | None:
@@ -113,11 +123,6 @@ def calibration_in(profile: Profile, path: Path, wanted: Machine) -> Calibration
 
 @functools.cache
 def _parsed(path: Path, content: bytes) -> Profile | None:
-    # A machine with no profile needs no pydantic.
-    import pydantic
-
-    from schedules.loading.validation import problems_in_rates
-
     try:
         fields = json.loads(content)
         version = fields.get("format") if isinstance(fields, dict) else None
@@ -129,6 +134,16 @@ def _parsed(path: Path, content: bytes) -> Profile | None:
         profile = pydantic.TypeAdapter(Profile).validate_python(fields)
         problems = problems_in_rates(profile.constants)
         problems += [f"forms.{name} has no traits" for name, x in profile.forms.items() if not x.traits]
+        problems += [
+            f"forms.{name}: {x!r} is no trait; did you mean {near!r}?"
+            for name, verdict in profile.forms.items()
+            for x in verdict.traits
+            if x not in TRAITS
+            for near in difflib.get_close_matches(x, TRAITS, 1, 0)
+        ]
+        problems += [
+            f"trusted.{i}: {x!r} is unknown" for i, x in enumerate(profile.trusted) if x not in _ON_REQUEST
+        ]
     except pydantic.ValidationError as error:
         problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
     except (ValueError, RecursionError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 from triton import knobs
 
 from inductor_ext.runtime.hazards import fault_of
-from inductor_ext.runtime.toolchain import cubin_of
+from inductor_ext.runtime.toolchain import cubin_of, require_intact
 from schedules.units import round_up
 
 OUT_OF_TENSOR_MEMORY = "its accumulators do not fit in Blackwell's tensor memory"
@@ -26,6 +26,7 @@ class Resources:
 
 
 def read_resources(compiled: Any) -> Resources:
+    require_intact(compiled)
     if "amdgcn" in compiled.asm:
         text = compiled.asm["amdgcn"]
         registers, spilled = (

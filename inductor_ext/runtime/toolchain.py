@@ -19,10 +19,12 @@ from triton.language import str_to_ty
 from triton.runtime.cache import FileCacheManager, get_cache_manager
 
 from inductor_ext.emit.source import Parameter, Source
+from inductor_ext.errors import BuildError
 from schedules.target import Chip
 from schedules.units import VECTOR_BYTES
 
 FILE_PREFIX = "<inductor_ext "
+_CHECKSUM = "inductor_ext.sha256"
 
 LANGUAGE_LOCK = threading.RLock()
 """Held to compile and to simulate, since Triton's interpreter patches `triton.language` for all threads."""
@@ -31,6 +33,9 @@ LANGUAGE_LOCK = threading.RLock()
 TRITON_GUARDS_SHARED_MEMORY = True
 """Every supported release puts a block barrier between conflicting accesses to shared memory, before an
 arrival and after the wait for a store. The core tests find them in the PTX."""
+
+TRITON_KEEPS_SLICES_ALIVE = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+"""Whether its allocator of tensor memory sees the reads of an accumulator's slices."""
 
 
 _KNOBS_LOCK = threading.Lock()
@@ -100,6 +105,18 @@ def compile_source(source: Source, chip: Chip) -> Any:
     )
 
 
+def require_intact(compiled: Any) -> None:
+    """Triton trusts the files in its cache, so we keep a checksum beside those that are read as text."""
+    stages = (compiled.asm[stage] for stage in ("ttgir", "ptx", "amdgcn") if stage in compiled.asm)
+    checksum, cache = hashlib.sha256("".join(stages).encode()).hexdigest(), get_cache_manager(compiled.hash)
+    if (path := cache.get_file(_CHECKSUM)) and not triton.knobs.compilation.always_compile:
+        if Path(path).read_bytes() != checksum.encode():
+            raise BuildError(f"the entry {Path(path).parent} of Triton's cache is damaged")
+    else:
+        with contextlib.suppress(OSError):  # A cache that is full of kernels may be read-only.
+            cache.put(checksum.encode(), _CHECKSUM)
+
+
 def cubin_of(compiled: Any) -> str:
     """Its path in Triton's cache."""
     return next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
@@ -108,6 +125,7 @@ def cubin_of(compiled: Any) -> str:
 def sass_of(compiled: Any) -> str:
     """nvdisasm takes longer to start than a small kernel takes to compile, so its text is cached too.
 
+    Its analysis of dataflow only labels jumps through a branch stack, which no GPU since Volta has.
     The compression's checksum tells a damaged file, in which no hazard would be found.
     """
     cache, name = (
@@ -117,7 +135,7 @@ def sass_of(compiled: Any) -> str:
     if path := cache.get_file(name):
         with contextlib.suppress(zlib.error):
             return zlib.decompress(Path(path).read_bytes()).decode()
-    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin_of(compiled)]
+    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin_of(compiled)]
     sass = subprocess.run(command, capture_output=True, check=True).stdout
     with contextlib.suppress(OSError):  # A cache that is full of kernels may be read-only.
         cache.put(zlib.compress(sass), name)

@@ -57,9 +57,8 @@ class Composition(Generic[Handle]):
         def instead(_: int, value: object) -> int | None:
             if not (isinstance(value, Load) and (store := stores.get(value.input))):
                 return None
-            if value.address != store.address or not set(value.mask) <= set(store.mask) == set(
-                region.space.edges(store.axes)
-            ):
+            edges = set(region.space.edges(store.axes))
+            if value.address != store.address or not set(value.mask) <= set(store.mask) == edges:
                 raise Unsupported("a tensor is read in another order than it is stored")
             return store.value
 
@@ -75,6 +74,7 @@ class Composition(Generic[Handle]):
         inputs, sizes = tuple(self.inputs.values()), tuple(self._sizes.values())
         program = tuple(self._outputs), tuple(self.scalars.values), tuple(self._stores)
         region = Region(like.kind, like.axes, like.rows, len(sizes), inputs, *program, self._exact)
+        region = replace(region, whole_rows=like.whole_rows)
         return Candidate(region, tuple(self.inputs), sizes, tuple(self._destinations)).with_region(region)
 
 
@@ -98,15 +98,11 @@ def with_its_reader(
     """Elementwise work, done in the reduction that reads one of its outputs. All outputs remain."""
     whole, [store, *more] = Composition[Handle](), [x for x in writer.region.stores if x.output == output]
     along_rows = reduction.region.rows, rows_of(reduction.region).axis
-    first, second = (
-        whole.adopt(writer, dict(zip(store.axes, along_rows, strict=False))),
-        whole.adopt(reduction, {}),
-    )
-    is_elementwise = (
-        all(group_width(value) == 1 for value in first.values) and len(nest_of(writer.region)) == 1
-    )
+    first = whole.adopt(writer, dict(zip(store.axes, along_rows, strict=False)))
+    second = whole.adopt(reduction, {})
+    is_elementwise = max(map(group_width, first.values)) == len(nest_of(writer.region)) == 1
     if more or second.outer or not (is_elementwise and set(second.axes) <= set(first.axes)):
         raise Unsupported("the reduction's rows are not those that are written")
     stored = first.stores[writer.region.stores.index(store)]
     whole.include(second, {tensor: stored.renumbered(whole.include(first))})
-    return whole.candidate(first)
+    return whole.candidate(replace(first, whole_rows=True))

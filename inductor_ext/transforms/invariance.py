@@ -19,7 +19,7 @@ def for_any_row_count(candidate: Candidate[Handle]) -> Candidate[Handle]:
 
     m < 130: load(64*m + k) if m < 130  ->  m < s0: load(64*m + k) if m < s0
     """
-    if candidate.region.kind == "attention":  # Its schedule alone fixes the order of a row's arithmetic.
+    if candidate.region.is_nested:  # Its schedule alone fixes the order of a row's arithmetic.
         return replace(candidate, region=replace(candidate.region, invariant=True))
     region = replace(_with_bias_unrounded(candidate.region), invariant=True)
     rows, count = region.rows, region.extents[region.rows]

@@ -85,9 +85,7 @@ def nest_of(region: Region) -> tuple[Branch, ...]:
     for store in region.stores:
         axis = store.axes[-1]
         # A block that holds whole rows writes them in a loop, like the loops that read them.
-        in_a_loop = len(store.axes) == 2 and (
-            axis in looped or (region.kind == "reduction" and not region.in_tiles)
-        )
+        in_a_loop = len(store.axes) == 2 and (axis in looped or region.whole_rows)
         if axis != region.rows and not in_a_loop:
             tile_columns[axis] = None
 
@@ -117,7 +115,7 @@ def _scope(
     groups: dict[tuple[int, Symbol, int | None], tuple[list[int], list[Store]]] = {}
 
     def group(number: int, axis: Symbol) -> tuple[list[int], list[Store]]:
-        """A statistic or a store rides along in a product's loop, if there is one."""
+        """Row reductions and stores fuse into a product's K loop, if there is one."""
         key = next((key for key in groups if key[:2] == (number, axis)), (number, axis, None))
         return groups.setdefault(key, ([], []))
 
@@ -161,7 +159,7 @@ def _loop(
             statistics.setdefault(key, Statistic(reduce, {})).fields[reduce.field] = position
     dots = {position: region.dots[position] for position in carried if position in region.dots}
     # A reduction that walks down its rows reads each of them in passes, as any other does.
-    outside = set(region.outer) if axis == region.rows and region.kind == "reduction" else bound
+    outside = set(region.outer) if axis == region.rows and region.whole_rows else bound
     inner, last_stores = _scope(region, carried, stores, outside | {axis}, done)
 
     parts: list[Any] = [*(region.values[position] for position in carried), *stores]
@@ -190,7 +188,8 @@ def _range(region: Region, condition: Within, axis: Symbol, bound: set[Symbol]) 
     loaded = {
         value.name
         for value, span in zip(region.values, region.spans, strict=True)
-        if isinstance(value, Subscript) and span <= outer
+        if isinstance(value, Subscript)
+        and span <= (outer | bound & {region.rows} if value.clamped else outer)
     }
     follows_rows = region.rows in bound and direction(rest, region.rows)
     same_for_the_tile = rest.free_symbols - {region.rows} if follows_rows else rest.free_symbols

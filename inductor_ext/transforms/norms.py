@@ -11,7 +11,7 @@ from inductor_ext.errors import Unsupported
 from inductor_ext.region.candidate import Candidate, Handle
 from inductor_ext.region.dtypes import FLOAT8S, FLOAT16, FLOAT32
 from inductor_ext.region.index import ONE, Within, expand
-from inductor_ext.region.region import Axis, Region, Tensor, roots_of, with_stores
+from inductor_ext.region.region import Axis, Region, Tensor, with_stores
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import (
     Apply,
@@ -30,7 +30,9 @@ from inductor_ext.transforms.rewrites import (
     is_same_along,
     is_statistic_along,
     operands_of,
+    rebuilt,
     rewrite,
+    scale_may_cross,
     sources_of,
 )
 from inductor_ext.transforms.rows import rows_of
@@ -56,9 +58,8 @@ def inlined(
     if not (is_simple and stored_once and set(rows.axes) <= set(matmul.axes) and not matmul.outer):
         raise Unsupported("the reduction's rows are not the matmul's")
     others = [store for store in rows.stores if store.output != output]
-    behind = (rows.values[x] for x in rows.needed_for(roots_of(others)))
-    if any(map(is_accumulation, behind)) or any(len(store.axes) != 2 for store in others):
-        raise Unsupported("it also stores another result that needs its statistics")
+    if any(len(store.axes) != 2 for store in others):
+        raise Unsupported("it also stores a statistic")
     whole.include(matmul, {result: rows.stores[output].renumbered(whole.scalars.include(rows.values))})
     whole.include(with_stores(rows, others))
     return whole.candidate(matmul)
@@ -98,9 +99,10 @@ def _factored(scalars: Scalars, position: int, axis: Symbol) -> tuple[int, str, 
     cast(x * r) * g  ->  cast(x) * g, "mul", r
     """
     outer: list[Callable[[int], int]] = []
+    operand = scalars.dtype(position)
     while True:
         value = scalars.values[position]
-        if isinstance(value, Cast) and value.dtype.is_float:
+        if isinstance(value, Cast) and scale_may_cross(value.dtype, operand):
             outer.append(functools.partial(scalars.cast, dtype=value.dtype))
             [position] = value.args
             continue
@@ -127,12 +129,8 @@ def _is_root_mean_square(scalars: Scalars, position: int, axis: Symbol) -> bool:
     squares = all(
         x.combiner == "sum" and len(set(operands_of(scalars, x.elements[0], "mul"))) == 1 for x in statistics
     )
-    return (
-        bool(statistics)
-        and squares
-        and is_same_along(scalars, position, axis)
-        and scalars.dtype(position) == FLOAT32
-    )
+    is_a_scale = is_same_along(scalars, position, axis) and scalars.dtype(position) == FLOAT32
+    return bool(statistics) and squares and is_a_scale
 
 
 def _statistics(scalars: Scalars, position: int, axis: Symbol) -> list[Reduce]:
@@ -180,13 +178,10 @@ def handed_over(
         partial = ours.add(Load(statistic.dtype, inputs + len(tensors), expand(m * parts + part), mask))
         loaded[position] = ours.add(replace(statistic, elements=(partial,), mask=mask[1:], axis=part))
         tensors.append(Tensor(statistic.dtype, (height, parts), (parts, ONE)))
+    address = expand(m * length + k)
     row_loads = {position for position in elements if isinstance(region.values[position], Load)}
     for position in dict.fromkeys(dot.left for dot in region.dots.values() if dot.axis == k):
-        operand, sources, address = (
-            region.values[position],
-            region.needed_for([position]),
-            expand(m * length + k),
-        )
+        operand, sources = region.values[position], region.needed_for([position])
         is_computed_from_the_row = not isinstance(operand, Load) and not row_loads.isdisjoint(sources)
         if is_computed_from_the_row and statistics.keys().isdisjoint(sources):
             stores.append(Store(len(tensors), position, (m, k), address, edges))
@@ -195,14 +190,8 @@ def handed_over(
 
     axes = Axis(m, height), Axis(k, length)
     extra = replace(region, axes=axes, outputs=tuple(tensors), values=tuple(theirs), stores=tuple(stores))
-    moved = ours.include(region.values, lambda position, value: loaded.get(position))
-    reader = replace(
-        region,
-        axes=(*region.axes, Axis(part, parts)),
-        inputs=(*region.inputs, *tensors),
-        values=tuple(ours.values),
-        stores=tuple(store.renumbered(moved) for store in region.stores),
-    )
+    reader = rebuilt(region, ours, lambda position, value: loaded.get(position))
+    reader = replace(reader, axes=(*region.axes, Axis(part, parts)), inputs=(*region.inputs, *tensors))
     return Handover(_appended(producer, output, row, consumer.with_region(extra)), reader)
 
 
@@ -214,12 +203,8 @@ def _appended(
     matmul = whole.adopt(producer, {})
     stores = [store for store in matmul.stores if store.output == output]
     more = whole.adopt(extra, dict(zip(extra.region.extents, stores[0].axes, strict=True)))
-    if (
-        len(stores) != 1
-        or len(nest_of(producer.region)) != 1
-        or matmul.outer
-        or not set(more.axes) <= set(matmul.axes)
-    ):
+    is_one_tile = len(stores) == len(nest_of(producer.region)) == 1 and not matmul.outer
+    if not (is_one_tile and set(more.axes) <= set(matmul.axes)):
         raise Unsupported("the producer's tiles are not whole pieces of the rows")
     whole.include(more, {row: stores[0].renumbered(whole.include(matmul))})
     return whole.candidate(matmul)

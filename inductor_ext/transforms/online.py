@@ -1,23 +1,24 @@
 """Rewrite statistics that wait for each other so that one pass over a row computes them all."""
 
 import functools
+import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
 
-from sympy import Symbol
+from sympy import Expr, Symbol
 
 from inductor_ext.region.combiners import relative_exp
-from inductor_ext.region.dtypes import INT64, DType
+from inductor_ext.region.dtypes import DType
 from inductor_ext.region.region import Region
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Apply, Cast, Constant, Dot, Position, Reduce, Value
 from inductor_ext.transforms.rewrites import (
     is_same_along,
-    is_statistic_along,
     number_of,
     operands_of,
     rewrite,
+    scale_may_cross,
     sources_of,
 )
 
@@ -28,14 +29,23 @@ def _statistic(like: Reduce, combiner: str, element: int, field: int = 0) -> Red
 
 
 def _is_scaled_sum(scalars: Scalars, position: int, total: Reduce) -> bool:
-    """Whether a value is a sum times something positive, and so has the same infinities."""
-    while (value := scalars.values[position]) != total:
-        scaled = operands_of(scalars, position, "mul", "div", "rounded_divide")
-        is_conversion = isinstance(value, Cast) and value.dtype.is_float
-        if not (is_conversion or (scaled and _is_positive(scalars, scaled[1], total.axis))):
-            return False
-        position = value.args[0]
-    return True
+    """Whether a value is a sum, or a mean, times something positive, and so has the same infinities."""
+
+    def unscaled(position: int) -> int:
+        while True:
+            value = scalars.values[position]
+            scaled = operands_of(scalars, position, "mul", "div", "rounded_divide")
+            is_conversion = isinstance(value, Cast) and value.dtype.is_float
+            is_scaled = scaled and _is_positive(scalars, scaled[1], total.axis)
+            if position == total.elements[0] or not (is_conversion or is_scaled):
+                return position
+            position = value.args[0]
+
+    found = scalars.values[unscaled(position)]
+    if not isinstance(found, Reduce):
+        return False
+    of_the_elements = replace(found, elements=(unscaled(found.elements[0]),))
+    return of_the_elements in (total, replace(total, combiner="welford"))
 
 
 def _is_positive(scalars: Scalars, position: int, axis: Symbol) -> bool:
@@ -81,6 +91,31 @@ def _holds_every_element(scalars: Scalars, dtype: DType, peak: Reduce) -> bool:
     return dtype.is_float and (dtype.bits >= peak.dtype.bits or was_that)
 
 
+def _corrected_mean(counts: Mapping[Symbol, Expr], scalars: Scalars, value: Value) -> int | None:
+    """c + sum(x - c) / count  ->  Welford's mean, where c is a multiple of sum(x)"""
+    if not (isinstance(value, Apply) and value.op == "add"):
+        return None
+    rough, error = value.args
+    quotient = operands_of(scalars, error, "rounded_divide")
+    total = scalars.values[quotient[0]] if quotient else None
+    if not (isinstance(total, Reduce) and total.combiner == "sum" and total.group is None):
+        return None
+    match operands_of(scalars, total.elements[0], "sub"):
+        case (x, centre) if centre == rough and _is_scaled_sum(scalars, rough, _statistic(total, "sum", x)):
+            is_mean = quotient[1] == scalars.count(counts[total.axis], total.dtype)
+            return scalars.add(_statistic(total, "welford", x)) if is_mean else None
+    return None
+
+
+def with_rough_means(region: Region) -> Region:
+    """c + sum(x - c) / count  ->  c, for bounds on an error, which would count that of c again and again"""
+
+    def rough(scalars: Scalars, value: Value) -> int | None:
+        return None if _corrected_mean(region.extents, scalars, value) is None else value.args[0]
+
+    return rewrite(region, rough)
+
+
 def _welford(scalars: Scalars, value: Value) -> int | None:
     """sum((x - c)²)  ->  m2 + count * (mean - c)², where c is a multiple of sum(x)"""
     if not (isinstance(value, Reduce) and value.combiner == "sum" and value.dtype.is_float):
@@ -123,14 +158,14 @@ def _shifted_exponential(scalars: Scalars, position: int) -> tuple[int, ...]:
 def _carried_product(scalars: Scalars, value: Value) -> int | None:
     """dot(exp(x - c) / s, v)  ->  dot(exp(x - peak), v) * exp(peak - c) / s, where c follows from max(x)
 
-    Whatever scales or zeroes a whole row moves behind the product, across any casts.
+    Whatever scales or zeroes a whole row moves behind the product.
     """
     if not isinstance(value, Dot) or value.addend is not None:
         return None
     weights, roundings, row_steps = value.left, [], []
     while not (found := _shifted_exponential(scalars, weights)):
         step = scalars.values[weights]
-        if isinstance(step, Cast) and step.dtype.is_float:
+        if isinstance(step, Cast) and scale_may_cross(step.dtype, scalars.dtype(value.left)):
             roundings.append(step.dtype)
             [weights] = step.args
         elif isinstance(step, Apply) and (slot := _scaled_slot(scalars, step, value.axis)) is not None:
@@ -195,7 +230,8 @@ def in_fewest_passes(region: Region) -> Region:
     """For a row that is streamed: compute statistics that wait for each other in one pass, online."""
     if region.invariant:
         return region  # An online statistic is gathered by thread, so its order follows the layout.
-    return _with_shared_peaks(rewrite(region, _welford, _online_softmax))
+    means = functools.partial(_corrected_mean, region.extents)
+    return _with_shared_peaks(rewrite(region, means, _welford, _online_softmax))
 
 
 def with_carried_softmax(region: Region) -> Region:
@@ -216,34 +252,49 @@ def _with_shared_peaks(region: Region) -> Region:
     return rewrite(replace(region, values=tuple(map(shared, region.values))))
 
 
-def with_linear_sums(region: Region, axis: Symbol) -> Region:
-    """Let a sum that is linear in other statistics run beside them.
+def with_sums_from_the_peak(region: Region) -> Region:
+    """Let a weighted sum of log-probabilities, as in label smoothing, run beside the softmax's statistics."""
+    return rewrite(region, _sum_from_the_peak)
 
-    sum(w * (x - c))  ->  sum(w * x) - c * sum(w), where c follows from statistics of the row
+
+def _sum_from_the_peak(scalars: Scalars, value: Value) -> int | None:
+    """sum(w * (x - c))  ->  sum(w * (x - peak)) + (peak - c) * sum(w), where c is max(x) or logsumexp(x)
+
+    Neither `x - peak` nor `peak - c` is positive, so nothing cancels that the sum as written would not.
     """
+    if not (isinstance(value, Reduce) and value.combiner == "sum" and value.dtype.is_float):
+        return None
 
-    def waits(scalars: Scalars, position: int) -> bool:
-        return any(is_statistic_along(each, axis) for each in sources_of(scalars, position, axis))
+    def waits(position: int) -> bool:
+        return any(isinstance(each, Reduce) for each in sources_of(scalars, position, value.axis))
 
-    def total(scalars: Scalars, like: Reduce, term: int, weight: int | None) -> int:
-        value = scalars.values[term]
-        if is_same_along(scalars, term, axis):
-            count = scalars.cast(scalars.add(Position(INT64, region.extents[axis])), like.dtype)
-            weights = count if weight is None else scalars.add(_statistic(like, "sum", weight))
-            return scalars.apply("mul", term, weights)
-        if isinstance(value, Apply) and waits(scalars, term):
-            if value.op in ("add", "sub", "neg"):
-                return scalars.apply(value.op, *(total(scalars, like, arg, weight) for arg in value.args))
-            for factor, rest in (value.args, value.args[::-1]) if value.op == "mul" else ():
-                if not waits(scalars, factor):
-                    return total(scalars, like, rest, weighted(scalars, factor, weight))
-        return scalars.add(_statistic(like, "sum", weighted(scalars, term, weight)))
+    [x], weight, offsets = value.elements, scalars.constant(1, value.dtype), list[int]()
+    while waits(x):
+        match scalars.values[x]:
+            case Apply(_, "sub", (x, offset)):
+                offsets.insert(0, offset)
+            case Apply(_, "neg", (x,)) if not offsets:
+                weight = scalars.apply("neg", weight)
+            case Apply(_, "mul", args) if not offsets and not all(map(waits, args)):
+                factor, x = sorted(args, key=waits)
+                weight = scalars.apply("mul", weight, factor)
+            case _:
+                return None
+    if not _add_up_to_at_least(scalars, offsets, _statistic(value, "max", x)):
+        return None
+    state = replace(value, combiner="sum_from_peak", elements=(x, weight))
+    peak, total, weights = (scalars.add(replace(state, field=field)) for field in range(3))
+    gap = functools.reduce(functools.partial(scalars.apply, "sub"), offsets, peak)
+    return scalars.apply("add", total, scalars.apply("mul", gap, weights))
 
-    def weighted(scalars: Scalars, term: int, weight: int | None) -> int:
-        return term if weight is None else scalars.apply("mul", weight, term)
 
-    def rule(scalars: Scalars, value: Value) -> int | None:
-        is_sum = is_statistic_along(value, axis) and value.combiner == "sum" and value.dtype.is_float
-        return total(scalars, cast(Reduce, value), value.args[0], None) if is_sum else None
-
-    return rewrite(region, rule)
+def _add_up_to_at_least(scalars: Scalars, offsets: Sequence[int], peak: Reduce) -> bool:
+    """Whether they are a maximum alone, or a shift s and `log(sum(exp(x - s)))`."""
+    terms = [term for offset in offsets for term in operands_of(scalars, offset, "add") or (offset,)]
+    if [scalars.values[term] for term in terms] == [peak]:
+        return True
+    for shift, logarithm in itertools.permutations(terms) if len(terms) == 2 else ():
+        if _is_safe_shift(scalars, shift, peak) and (total := operands_of(scalars, logarithm, "log")):
+            exponential = scalars.apply("exp", scalars.apply("sub", peak.elements[0], shift))
+            return scalars.values[total[0]] == _statistic(peak, "sum", exponential)
+    return False

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
-from sympy import Symbol
+from sympy import Symbol, sympify
 
+from inductor_ext.region.combiners import COMBINERS
 from inductor_ext.region.dtypes import FLOAT8S
 from inductor_ext.region.index import Remainder
 from inductor_ext.region.notation import evaluate
@@ -17,15 +18,15 @@ from inductor_ext.region.region import Region, Tensor, roots_of
 from inductor_ext.region.values import Apply, Cast, Dot, Inside, Load, Reduce, Store, Subscript, group_width
 from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
 from inductor_ext.transforms.online import in_fewest_passes
-from inductor_ext.transforms.planes import Code, Paired, parts_of, planes_of, terms_in_pairs
-from inductor_ext.transforms.repeats import Stream, loads_for, streamed
+from inductor_ext.transforms.packed.planes import Code, Paired, parts_of, planes_of, terms_in_pairs
+from inductor_ext.transforms.packed.repeats import Stream, loads_for, streamed
 from inductor_ext.transforms.rows import rows_of
-from schedules.attention_tiles import FusedAttention
 from schedules.copy import Copy
 from schedules.invariant import NOMINAL_ROWS
 from schedules.matmul import SMALLEST_SIDE, Epilogue, Matmul, Pairs, Prologue, in_groups
+from schedules.nested import Nested
 from schedules.reduction import SHORTEST_PEELED_ROW, Reduction
-from schedules.units import VECTOR_BYTES, next_power_of_two
+from schedules.units import VECTOR_BYTES, ceil_div, next_power_of_two
 
 _LIBRARY_OPERATIONS = 20
 """What a call of libdevice, such as `tanh`, counts as."""
@@ -129,6 +130,8 @@ def describe_matmul(region: Region, sizes: tuple[int, ...], rounded: bool = Fals
         packed=(a[0].packed, b[0].packed),
         promoted=any(dot.promoted or dot.split for dot in dots),
         split=dots[0].split,
+        pieces=batch if region.is_split else 1,
+        in_a_model=True,
     )
 
 
@@ -140,9 +143,16 @@ def _reduced_columns(region: Region) -> int:
     return min(widest, SMALLEST_SIDE) if only_stored and not is_read else widest
 
 
+def _lanes_per_access(access: Load | Store) -> int:
+    """More than 1 if only one lane in a group makes it, as for a partial sum."""
+    groups = (
+        each.index.args[1] for each in access.mask if isinstance(each.index, Remainder) and each.extent == 1
+    )
+    return max((int(group) for group in groups if group.is_Integer), default=1)
+
+
 def _is_sparse(access: Load | Store) -> bool:
-    """Whether only one lane in a group makes it, as for a partial sum."""
-    return any(isinstance(each.index, Remainder) and each.extent == 1 for each in access.mask)
+    return _lanes_per_access(access) > 1
 
 
 def _outermost_dots(loops: Iterable[Loop]) -> list[Dot]:
@@ -184,12 +194,10 @@ def _describe_prologue(region: Region, branch: Branch, extent: dict[Symbol, int]
         return sum(load.dtype.bytes(extent[loop.axis]) for load in loads)
 
     running = [each.reduce.elements[0] for loop in branch.loops if loop.dots for each in loop.statistics]
-    inner = (each for loop in branch.loops if loop.dots for each in _outermost_dots(loop.inner))
     return Prologue(
         (operations([dot.left, *running]) + len(running), operations([dot.right])),
         len(running),
         tuple(row_bytes(loop) for loop in branch.loops if not any(each.dots for each in walk([loop]))),
-        sum(extent[each.axis] for each in inner),
         _describe_pairs(region, dot),
     )
 
@@ -223,9 +231,8 @@ def _describe_epilogue(region: Region, extent: dict[Symbol, int], elements: int)
         for access, axes in tiles:
             if isinstance(access, kind):
                 position = access.input if isinstance(access, Load) else access.output
-                touched[position, region.tensor_of(access)] += math.prod(
-                    extent[x] for x in (*region.outer, *axes)
-                )
+                points = math.prod(extent[x] for x in (*region.outer, *axes))
+                touched[position, region.tensor_of(access)] += ceil_div(points, _lanes_per_access(access))
         most = {x: math.inf if region.invariant else _elements(x) for _, x in touched}
         return sum(x.dtype.bits / 8 * min(count, most[x]) for (_, x), count in touched.items())
 
@@ -262,27 +269,36 @@ def _elements(tensor: Tensor) -> float:
 
 
 @functools.lru_cache(maxsize=4096)
-def describe_attention(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> FusedAttention:
-    extent, [branch] = extents(region, sizes, rounded), nest_of(region)
-    scores, mixed = region.dots.values()
-    on_scores = [
-        region.values[x]
-        for x in region.needed_for([mixed.left], through_accumulations=False)
-        if mixed.axis in region.spans[x]
-    ]
-    streams = (streamed(region, dot.right, dot.columns, dot.axis) for dot in (scores, mixed))
-    return FusedAttention(
+def describe_nested(region: Region, sizes: tuple[int, ...], rounded: bool = False) -> Nested:
+    extent, [loop] = extents(region, sizes, rounded), nest_of(region)[0].loops
+    outer = next(iter(loop.dots.values()), None)
+    scores = [dot for dot in region.dots.values() if dot.columns == loop.axis]
+    feeders = (dot for dot in region.dots.values() if dot not in scores and dot.axis != loop.axis)
+    widest = max(reversed(region.dots.values()), key=lambda dot: region.values[dot.left].dtype.bits)
+    statistics = [each.reduce for each in loop.statistics]
+    terms = [*(dot.left for dot in loop.dots.values()), *(x for each in statistics for x in each.elements)]
+    needed = region.needed_for(terms, through_accumulations=False)
+    for_each_score = {loop.axis, *[region.rows] * (extent[region.rows] > 1)}
+    between = [region.values[x] for x in needed if for_each_score <= region.spans[x]]
+    streams = (streamed(region, dot.right, dot.columns, dot.axis) for dot in (*scores, *loop.dots.values()))
+    in_lanes = sum(len(each.elements) for each in statistics if not COMBINERS[each.combiner].summarise)
+    return Nested(
         _batch(region, extent),
         extent[region.rows],
-        extent[mixed.axis],
-        extent[scores.axis],
-        extent[mixed.columns],
-        region.values[mixed.left].dtype.name,
-        mixed.tf32,
-        1 if rounded and sizes else _visited_share(region, sizes, branch.loops[0]),
-        sum(_operations(value) for value in on_scores if isinstance(value, Apply)),
-        sum(x.dtype.bytes() for x in on_scores if isinstance(x, Load) and x.address.has(region.rows)),
+        extent[loop.axis],
+        max((extent[dot.axis] for dot in scores), default=0),
+        extent[outer.columns] if outer else 0,
+        region.values[widest.left].dtype.name,
+        widest.tf32,
+        1 if rounded and sizes else _visited_share(region, sizes, loop),
+        sum(_operations(value) for value in between if isinstance(value, Apply)) + in_lanes,
+        sum(x.dtype.bytes() for x in between if isinstance(x, Load) and x.address.has(region.rows)),
         min(x.load.dtype.bytes(vector_width(region, x.load, (x.outer, x.depth))) for x in streams),
+        has_softmax=any(COMBINERS[each.combiner].summarise for each in statistics),
+        inner_products=len(scores),
+        feeders=tuple((extent[dot.axis], extent[dot.columns]) for dot in feeders),
+        states_in_lanes=in_lanes,
+        gate_width=min(extent[dot.axis] for dot in scores) if len(scores) == 2 else None,
     )
 
 
@@ -298,7 +314,7 @@ def _visited_share(region: Region, sizes: tuple[int, ...], loop: Loop) -> float:
     loaded = [value.name for value in region.values if isinstance(value, Subscript)]
     start, stop = 0 * rows, 0 * rows + extent[loop.axis]
     for first, end in zip(loop.starts, loop.ends, strict=True):
-        if not first.has(*loaded):
+        if not (first.has(*loaded) or end.has(*loaded)):
             start, stop = np.maximum(start, evaluate(first, at)), np.minimum(stop, evaluate(end, at))
     return float(np.maximum(stop - start, 0).mean()) / extent[loop.axis]
 
@@ -349,4 +365,19 @@ def describe_reduction(
         column_sums=rows.column_sums,
         splits=_batch(region, extent),
         peeled=peeled,
+        shared_bytes=sum(
+            item_bytes(x) * _repeated_share(region, x, sizes, rounded) for x in rows.streamed_loads.values()
+        ),
     )
+
+
+def _repeated_share(region: Region, load: Load, sizes: tuple[int, ...], rounded: bool) -> float:
+    """Of a load's reads, those of elements that another row has read, as of a mask that all heads have."""
+    tensor, extent = region.tensor_of(load), extents(region, sizes, rounded)
+    span = sympify(1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True)))
+    reach = int(evaluate(span, region.bind(sizes)))
+    reach = next_power_of_two(max(reach, 1)) if rounded and not span.is_Integer else reach
+    points = math.prod(extent[axis] for axis in (*region.outer, region.rows, rows_of(region).axis))
+    # Sizes that are rounded up may double each of two extents.
+    least_points = (8 if rounded and not span.is_Integer else 2) * reach
+    return 1 - reach / points if not load.args and 0 < least_points <= points else 0

@@ -1,15 +1,16 @@
 """Rewrite a region's values by rules, and the rules that every region gets."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeGuard
 
 from sympy import Expr, Symbol, sympify
 
-from inductor_ext.region.dtypes import BOOL, HALVES
+from inductor_ext.region.dtypes import BOOL, FLOAT32, HALVES, DType
 from inductor_ext.region.ops import OPS
 from inductor_ext.region.ranges import range_of
+from inductor_ext.region.reach import reachable
 from inductor_ext.region.region import Region, roots_of, without_dead_values
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Apply, Cast, Constant, Dot, Reduce, Value, symbols_in
@@ -27,9 +28,14 @@ def rewrite(region: Region, *rules: Rule) -> Region:
     def first_that_applies(position: int, value: Value) -> int | None:
         return next((found for rule in rules if (found := rule(scalars, value)) is not None), None)
 
-    moved = scalars.include(region.values, first_that_applies)
+    return without_dead_values(rebuilt(region, scalars, first_that_applies))
+
+
+def rebuilt(region: Region, scalars: Scalars, instead: Callable[[int, Value], int | None]) -> Region:
+    """With its values added to `scalars`, or those that `instead` names in their place."""
+    moved = scalars.include(region.values, instead)
     stores = tuple(store.renumbered(moved) for store in region.stores)
-    return without_dead_values(replace(region, values=tuple(scalars.values), stores=stores))
+    return replace(region, values=tuple(scalars.values), stores=stores)
 
 
 def operands_of(scalars: Scalars, position: int, *ops: str) -> tuple[int, ...]:
@@ -45,13 +51,9 @@ def number_of(scalars: Scalars, position: int) -> float | None:
 
 def sources_of(scalars: Scalars, position: int, axis: Symbol) -> list[Value]:
     """A value and what it is computed from, down to the statistics along an axis."""
-    sources, pending, seen = [], [position], {position}
-    while pending:
-        sources.append(value := scalars.values[pending.pop()])
-        if not is_statistic_along(value, axis):
-            pending += set(value.args) - seen
-            seen.update(value.args)
-    return sources
+    values = scalars.values
+    found = reachable([position], lambda x: () if is_statistic_along(values[x], axis) else values[x].args)
+    return [values[x] for x in found]
 
 
 def is_statistic_along(value: Value, axis: Symbol) -> TypeGuard[Reduce]:
@@ -63,6 +65,14 @@ def is_same_along(scalars: Scalars, position: int, axis: Symbol) -> bool:
     return all(is_statistic_along(each, axis) or axis not in symbols_in(each) for each in sources)
 
 
+def scale_may_cross(cast: DType, operand: DType) -> bool:
+    """Whether a row's scale may move across a cast, on its way out of a product's operand.
+
+    That changes what the cast rounds. The error bound holds only for the product's own rounding to 16 bits.
+    """
+    return cast.is_float and (cast.bits >= FLOAT32.bits or (cast == operand and cast in HALVES))
+
+
 def _unscaled_softmax(scalars: Scalars, value: Value) -> int | None:
     """(y - max(y)) * (sign * c), where y = x * sign  ->  x * c - max(x * c)
 
@@ -72,17 +82,14 @@ def _unscaled_softmax(scalars: Scalars, value: Value) -> int | None:
     if not (isinstance(value, Apply) and value.op in ("mul", "div")):
         return None
     match operands_of(scalars, value.args[0], "sub"):
-        case (y, top) if (signed := operands_of(scalars, y, "mul")) and isinstance(
-            peak := scalars.values[top], Reduce
-        ):
-            x, sign = signed
+        case (y, top) if signed := operands_of(scalars, y, "mul"):
+            (x, sign), peak = signed, scalars.values[top]
         case _:
             return None
-    if (peak.combiner, peak.elements) != ("max", (y,)):
+    if not isinstance(peak, Reduce) or (peak.combiner, peak.elements) != ("max", (y,)):
         return None
-    if (scale := _scale(scalars, sign, value.args[1])) is None or not is_same_along(
-        scalars, scale, peak.axis
-    ):
+    scale = _scale(scalars, sign, value.args[1])
+    if scale is None or not is_same_along(scalars, scale, peak.axis):
         return None
     scaled = scalars.apply(value.op, x, scale)
     return scalars.apply("sub", scaled, scalars.add(replace(peak, elements=(scaled,))))
@@ -96,10 +103,8 @@ def _scale(scalars: Scalars, sign: int, magnitude: int) -> int | None:
     match operands_of(scalars, sign, "where"), operands_of(scalars, magnitude, "mul"):
         case (test, plus, minus), (first, scale) if first == sign:
             negated = operands_of(scalars, minus, "neg") == (plus,) or number_of(scalars, minus) == -1
-            tests_scale = operands_of(scalars, test, "ge") == (
-                scale,
-                scalars.constant(0, scalars.dtype(scale)),
-            )
+            zero = scalars.constant(0, scalars.dtype(scale))
+            tests_scale = operands_of(scalars, test, "ge") == (scale, zero)
             return scale if tests_scale and negated and number_of(scalars, plus) == 1 else None
     return None
 
@@ -111,7 +116,10 @@ def _same_on_both_sides(scalars: Scalars, value: Value) -> int | None:
 
 
 def _chained(region: Region) -> Region:
-    """a @ b + x + c @ d  ->  one accumulator that goes through both loops, plus x"""
+    """a @ b + x + c @ d  ->  one accumulator that goes through both loops, plus x
+
+    x may cancel the first product, so it moves only where eager rounds that to fewer bits than we keep.
+    """
     uses = collections.Counter(arg for value in region.values for arg in value.args)
     uses.update(store.value for store in region.stores)
     scalars, private = Scalars(), set[int]()
@@ -125,7 +133,7 @@ def _chained(region: Region) -> Region:
             is_alike = scalars.dtype(value.left) == scalars.dtype(dot.left)
             is_alike &= not (_is_outweighed(region, value) and _is_outweighed(region, dot))
             return scalars.add(replace(dot, addend=total)) if is_alike else None
-        terms = operands_of(scalars, total, "add")
+        terms = operands_of(scalars, total, "add") if scalars.dtype(dot.left) != FLOAT32 else ()
         for term, other in (terms, terms[::-1]) if terms else ():
             if (longer := joined(term, dot)) is not None:
                 private.add(longer)
@@ -141,9 +149,7 @@ def _chained(region: Region) -> Region:
         private.update([new] if uses[position] == 1 else [])
         return new
 
-    moved = scalars.include(region.values, instead)
-    stores = tuple(store.renumbered(moved) for store in region.stores)
-    return replace(region, values=tuple(scalars.values), stores=stores)
+    return rebuilt(region, scalars, instead)
 
 
 def is_thin(depth: Expr | int, beside: Expr | int) -> bool:
@@ -155,7 +161,7 @@ def is_thin(depth: Expr | int, beside: Expr | int) -> bool:
 def _with_thin_products(region: Region) -> Region:
     """A shallow product that has joined no accumulator is spared one of its own."""
     addends, values = {dot.addend for dot in region.dots.values()}, list(region.values)
-    for position, dot in region.dots.items() if region.kind == "matmul" else ():
+    for position, dot in region.dots.items() if region.is_matmul else ():
         if dot.addend is None and position not in addends and region.values[dot.left].dtype.bits > 8:
             values[position] = replace(dot, thin=_is_outweighed(region, dot))
     return replace(region, values=tuple(values))
@@ -167,12 +173,28 @@ def _is_outweighed(region: Region, dot: Dot) -> bool:
 
 def canonical(region: Region) -> Region:
     region = _with_thin_products(rewrite(_chained(region), _unscaled_softmax, _same_on_both_sides))
-    peaks = [i for i, v in enumerate(region.values) if isinstance(v, Reduce) and v.combiner in ("max", "min")]
-    # A product that is rounded on its way into the maximum, but not on its way into `x - max`, overflows exp.
-    feeding = (region.values[position] for position in region.needed_for(peaks))
-    return replace(
-        region, exact=region.exact or any(isinstance(v, Apply) and v.op in ("mul", "div") for v in feeding)
-    )
+    feeding = (region.values[position] for position in region.needed_for(_centred(region)))
+    may_differ = any(isinstance(value, Apply) and value.op in ("mul", "div") for value in feeding)
+    return replace(region, exact=region.exact or may_differ)
+
+
+def _centred(region: Region) -> Iterator[int]:
+    """The values that their own maximum or mean is subtracted from.
+
+    A product that is rounded on its way into the statistic, but is contracted with the subtraction, leaves a
+    residue. That overflows the `exp` of a softmax, or the square of a variance.
+    """
+    values = region.values
+    for position, value in enumerate(values):
+        if isinstance(value, Reduce) and value.combiner in ("max", "min"):
+            yield position
+        if isinstance(value, Apply) and value.op == "exp":  # The maximum may come from another kernel.
+            exponent = (values[each] for each in region.needed_for(value.args, through_accumulations=False))
+            yield from (each.args[0] for each in exponent if isinstance(each, Apply) and each.op == "sub")
+        is_square = isinstance(value, Apply) and value.op == "mul" and value.args[0] == value.args[1]
+        if is_square and isinstance(deviation := values[value.args[0]], Apply) and deviation.op == "sub":
+            centre = (values[each] for each in region.needed_for(deviation.args[1:]))
+            yield from deviation.args[:1] if any(isinstance(each, Reduce) for each in centre) else ()
 
 
 def may_contract(region: Region) -> bool:
@@ -196,9 +218,14 @@ def may_contract(region: Region) -> bool:
 
 
 def may_approximate(region: Region) -> bool:
-    """Whether each op that has a fast form is rounded to 16 bits before anything is stored."""
+    """Whether each op that has a fast form is rounded to 16 bits before anything is stored.
+
+    The statistics of a carried softmax are exempt, since its large terms have small exponents and errors.
+    """
+    is_carried = any(dot.peak is not None for dot in region.dots.values())
+    stores = (store for store in region.stores if not (is_carried and store.axes == (region.rows,)))
     rounded = [i for i, x in enumerate(region.values) if isinstance(x, Cast) and x.dtype in HALVES]
-    seen_in_full = region.needed_for(roots_of(region.stores), given=rounded)
+    seen_in_full = region.needed_for(roots_of(stores), given=rounded)
     return not any(_has_a_fast_form(region.values[position]) for position in seen_in_full)
 
 

@@ -7,13 +7,12 @@ from sympy import Expr, Symbol
 from inductor_ext.region.index import expand
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Load, Reduce, Store, is_accumulation, symbols_in
-from inductor_ext.transforms.nest import Loop, nest_of, step_roots, walk
+from inductor_ext.transforms.nest import Branch, Loop, nest_of, step_roots, walk
 
 
 class Rows:
-    def __init__(self, region: Region) -> None:
-        self._region, [branch] = region, nest_of(region)
-        loops = list(walk(branch.loops))
+    def __init__(self, region: Region, branch: Branch) -> None:
+        self._region, loops = region, list(walk(branch.loops))
         self.axis: Symbol = branch.columns or (loops[-1].axis if loops else region.axes[-1].symbol)
         """What a row runs along."""
         self.passes = [loop for loop in loops if loop.axis == self.axis]
@@ -113,4 +112,9 @@ class Rows:
         return differs
 
 
-rows_of = functools.lru_cache(maxsize=4096)(Rows)
+_remembered = functools.lru_cache(maxsize=4096)(Rows)
+
+
+def rows_of(region: Region) -> Rows:
+    """Loops are told apart by identity, so these have to be of the very nest that `nest_of` gives now."""
+    return _remembered(region, *nest_of(region))

@@ -5,14 +5,25 @@ fixed order, so that the same call gives the same bits.
 """
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from sympy import Expr, Integer, Symbol
 
 from inductor_ext.region.combiners import COMBINERS, relative_exp
-from inductor_ext.region.index import ONE, Space, Within, ceiling, contiguous_strides, expand, product
+from inductor_ext.region.dtypes import BOOL
+from inductor_ext.region.index import (
+    ONE,
+    Space,
+    Within,
+    ceiling,
+    contiguous_strides,
+    expand,
+    product,
+    size_symbol,
+)
 from inductor_ext.region.region import Axis, Region, Tensor, with_stores, without_dead_values
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import (
@@ -97,6 +108,27 @@ def _in_groups(region: Region, axis: Symbol, pieces: Pieces) -> Region:
     return replace(region, outputs=tuple(outputs), values=tuple(values), stores=tuple(stores))
 
 
+def extremes_of_groups(region: Region, axis: Symbol, group: int, largest: bool) -> Region:
+    """Store only the greatest or least of each group of a product's columns. NaN counts as the greatest."""
+    scalars, [store] = Scalars(), region.stores
+    x = scalars.widened(scalars.include(region.values)[store.value])
+
+    def reduced(combiner: str, element: int) -> int:
+        return scalars.add(Reduce(scalars.dtype(x), combiner, (element,), region.space.edges([axis]), axis))
+
+    if largest:
+        extreme = reduced("max", x)
+    else:
+        is_nan = scalars.apply("isnan", x)
+        least = reduced("min", scalars.apply("where", is_nan, math.inf, x))
+        only_nans = scalars.cast(reduced("min", scalars.cast(is_nan, scalars.dtype(x))), BOOL)
+        extreme = scalars.apply("where", only_nans, math.nan, least)
+    stored = scalars.values[scalars.cast(extreme, region.tensor_of(store).dtype)]
+    bare = replace(with_stores(region, ()), values=tuple(scalars.values))
+    region = without_dead_values(_also_storing(bare, stored, region.outer, (region.rows,)))
+    return split(region, axis, replace(Pieces.in_groups(region.extents[axis], group), innermost=True))
+
+
 @dataclass(frozen=True)
 class TwoStages:
     first: Region
@@ -132,20 +164,22 @@ def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
         mask = whole.edges((part, *axes) if piece == part else axes)
         return scalars.add(Load(state.dtype, position, expand(address.xreplace({part: piece})), mask))
 
-    def share(dot: Dot, piece: int, peak: int | None) -> int:
+    def share(dot: Dot, piece: Expr, peak: int | None) -> int:
         """One piece's product, brought from the scale of its own maximum to that of the whole row."""
-        product = load(dot, Integer(piece))
+        product = load(dot, piece)
         if dot.peak is None:
             return product
-        own_peak = load(cast(Reduce, region.values[dot.peak]), Integer(piece))
+        own_peak = load(cast(Reduce, region.values[dot.peak]), piece)
         return scalars.apply("mul", product, relative_exp(scalars.apply, own_peak, peak))
 
     def merged(position: int, renumbered: Value) -> int | None:
         match value := region.values[position]:
+            case Dot() if position in along and region.is_nested:
+                shares = share(value, part, cast(Dot, renumbered).peak)
+                return scalars.add(Reduce(value.dtype, "sum", (shares,), whole.edges([part]), part))
             case Dot() if position in along:  # A tile has no third axis, so the pieces are added one by one.
-                peak = cast(Dot, renumbered).peak
-                shares = (share(value, piece, peak) for piece in range(pieces.count))
-                return functools.reduce(functools.partial(scalars.apply, "add"), shares)
+                pieces_shares = (share(value, Integer(piece), None) for piece in range(pieces.count))
+                return functools.reduce(functools.partial(scalars.apply, "add"), pieces_shares)
             case Reduce() if position in along:
                 fields = tuple(load(field, part) for field in _fields(region, value))
                 return scalars.add(
@@ -161,11 +195,82 @@ def in_two_stages(region: Region, axis: Symbol, pieces: Pieces) -> TwoStages:
         axes=tuple(Axis(*each) for each in whole.extents.items() if revisits or each[0] != axis),
         inputs=(*region.inputs, *(tensor for tensor, _ in partials.values())),
         values=tuple(scalars.values),
-        in_tiles=not along.isdisjoint(region.dots),
+        whole_rows=along.isdisjoint(region.dots),
+        along_keys=False,
     )
     second = without_dead_values(with_stores(second, [store.renumbered(moved) for store in late]))
     second = split(second, axis, pieces) if revisits else second
+    second = _with_columns_as_rows(second) if region.is_nested else second
     return TwoStages(split(first, axis, pieces), second, [store.output for store in early])
+
+
+def _with_columns_as_rows(region: Region) -> Region:
+    """A block takes some columns of one row, so that all their pieces are loaded at once, as one tile."""
+    stores = tuple(replace(store, axes=store.axes[1:]) for store in region.stores)
+    return replace(region, rows=stores[0].axes[0], stores=stores, whole_rows=True)
+
+
+def with_first_pass_apart(region: Region, axis: Symbol) -> tuple[Region, Region]:
+    """A region that stores the rows' statistics which wait for no other, and the rest, which loads them.
+
+    p = softmax(x); sum(p * log(p))  ->  the maximum and the total of each row;  the sum
+    """
+    along, first, values = _accumulations_along(region, axis), with_stores(region, ()), list(region.values)
+    for position in sorted(along):
+        if along.isdisjoint(region.needed_for(values[position].args)):
+            first = _also_storing(first, values[position], region.outer, (region.rows,))
+            store, source = first.stores[-1], len(region.inputs) + len(first.outputs) - 1
+            values[position] = Load(values[position].dtype, source, store.address, store.mask)
+    rest = replace(region, inputs=(*region.inputs, *first.outputs), values=tuple(values))
+    return without_dead_values(first), without_dead_values(rest)
+
+
+def _from_a_start(region: Region, axis: Symbol, length: object, granule: int) -> Region:
+    """Two more sizes say at which granule an axis starts, and its length unless that is a plain number."""
+    start, count = granule * size_symbol(region.sizes), size_symbol(region.sizes + 1)
+    extent = Integer(length) if isinstance(length, int) else count
+    return reindexed(replace(region, sizes=region.sizes + 2), {axis: extent}, {axis: axis + start})
+
+
+def one_run_of_rows(region: Region, length: object) -> Region:
+    """A reduction that loads some rows of the only product from one more input, and writes in place."""
+    run = _from_a_start(region, region.rows, length, 1)
+    [(position, dot)] = run.dots.items()
+    space = Space({axis: run.extents[axis] for axis in (dot.rows, dot.columns)})
+    tensor = Tensor(dot.dtype, shape := tuple(space.extents.values()), contiguous_strides(shape))
+    load = Load(
+        dot.dtype, len(run.inputs), space.linearize(space.index, tensor.strides), space.edges(space.extents)
+    )
+    return replace(
+        run,
+        kind="reduction",
+        inputs=(*run.inputs, tensor),
+        outputs=tuple(replace(output, in_place=True) for output in run.outputs),
+        values=(*run.values[:position], load, *run.values[position + 1 :]),
+        whole_rows=True,
+    )
+
+
+def one_piece(region: Region, axis: Symbol, length: int, granule: int) -> Region:
+    """For some indices of an axis, with dense outputs."""
+    piece = _from_a_start(region, axis, length, granule)
+    dense = with_stores(piece, ())
+    for store in piece.stores:
+        dense = _also_storing(dense, piece.values[store.value], piece.outer, store.axes)
+    return dense
+
+
+def reindexed(region: Region, extents: Mapping[Symbol, Expr], indices: Mapping[Symbol, Expr]) -> Region:
+    """Give some axes other extents, and say what their old indices now are. An edge follows its axis."""
+    resized = replace(region, axes=tuple(Axis(*each) for each in (region.extents | dict(extents)).items()))
+    space = resized.space
+    edges = dict(zip(region.space.edges(extents), space.edges(extents), strict=True))
+
+    def moved(part: Any) -> Any:
+        new = map_indices(part, lambda x: space.simplify(x.xreplace(indices)) if x.has(*indices) else x)
+        return replace(new, mask=tuple(map(edges.get, part.mask, new.mask))) if hasattr(part, "mask") else new
+
+    return replace(resized, values=tuple(map(moved, region.values)), stores=tuple(map(moved, region.stores)))
 
 
 def _accumulations_along(region: Region, axis: Symbol) -> set[int]:
@@ -185,7 +290,7 @@ def _also_storing(region: Region, value: Value, outer: Sequence[Symbol], axes: t
 
 def _fields(region: Region, reduce: Reduce) -> list[Reduce]:
     count = len(COMBINERS[reduce.combiner].identity(reduce.dtype))
-    elements = reduce.elements * (count // len(reduce.elements))
+    elements = reduce.elements if len(reduce.elements) == count else reduce.elements[:1] * count
     return [replace(reduce, field=i, dtype=region.values[x].dtype) for i, x in enumerate(elements)]
 
 

@@ -13,7 +13,8 @@ from inductor_ext.region.notation import evaluate
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Dot, Group, Reduce, Store, group_width, symbols_in
 from inductor_ext.runtime.overlap import flat_memory
-from inductor_ext.verify.balls import Ball, held
+from inductor_ext.transforms.online import with_rough_means
+from inductor_ext.verify.intervals import Interval, held
 from inductor_ext.verify.reference import Reference
 from schedules.units import next_power_of_two, round_up
 
@@ -31,7 +32,7 @@ def run_verified(
     overwritten = {output.data_ptr() for output in outputs}
     inputs = [held(each.clone() if each.data_ptr() in overwritten else each) for each in inputs]
     launch()
-    outputs = [*map(held, outputs)]
+    region, outputs = with_rough_means(region), [*map(held, outputs)]
     with torch.autocast(tensors[0].device.type, enabled=False):
         for store in region.stores:
             if fault := _fault(region, store, inputs, outputs[store.output], sizes):
@@ -54,7 +55,7 @@ def _fault(
             reference.inside(store.mask), reference.index(store.address), expected.centre, expected.radius
         )
         address, centre, radius = (field[stored] for field in fields)
-        agrees = Ball(centre, radius).contains(output[address])
+        agrees = Interval(centre, radius).contains(output[address])
         right[address[agrees]] = True
         suspects.append([field[~agrees] for field in (address, centre, radius)])
     for address, centre, radius in suspects:

@@ -1,4 +1,4 @@
-"""Check one target's file with pydantic, against the annotated fields of `schedules.target`."""
+"""Check one target's file with pydantic, against the annotated fields of `records.py`."""
 
 import dataclasses
 import difflib
@@ -16,13 +16,11 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from schedules.target import Chip, Instruction, Rates
+from schedules.loading.records import Chip, Instruction, Rates
 from schedules.units import ITEM_BYTES
 
 _ARCHITECTURES = {"cuda": (r"\d{2,3}", "90"), "hip": (r"gfx\w+", "gfx942")}
 """For each backend, a pattern and an example."""
-_FEWEST = {"registers_per_multiprocessor": 32768, "threads_per_multiprocessor": 1024, "l2_bytes": 1 << 16}
-"""No GPU has less. A smaller figure is likely to be in thousands."""
 
 
 class _Table(BaseModel):
@@ -44,13 +42,6 @@ _SomeRates: Any = _model(Rates, optional=True)
 
 
 class _Chip(_ChipFields):
-    @field_validator("backend")
-    @classmethod
-    def _known_backend(cls, backend: str) -> str:
-        if backend not in _ARCHITECTURES:
-            raise ValueError(f"should be {' or '.join(map(repr, _ARCHITECTURES))}")
-        return backend
-
     @field_validator("arch")
     @classmethod
     def _arch_of_backend(cls, arch: str, info: ValidationInfo) -> str:
@@ -59,20 +50,6 @@ class _Chip(_ChipFields):
             if not re.fullmatch(pattern, arch):
                 raise ValueError(f"should be an architecture of {backend}, such as {example!r}")
         return arch
-
-    @field_validator("warp_size")
-    @classmethod
-    def _known_warp_size(cls, warp_size: int) -> int:
-        if warp_size not in (32, 64):
-            raise ValueError("should be 32 or 64")
-        return warp_size
-
-    @field_validator(*_FEWEST)
-    @classmethod
-    def _runs_a_block(cls, count: int, info: ValidationInfo) -> int:
-        if count < (fewest := _FEWEST[str(info.field_name)]):
-            raise ValueError(f"should be at least {fewest}")
-        return count
 
     @field_validator("shared_bytes_per_multiprocessor")
     @classmethod
@@ -83,13 +60,6 @@ class _Chip(_ChipFields):
 
 
 class _Instruction(_InstructionFields):
-    @field_validator("warps")
-    @classmethod
-    def _power_of_two(cls, warps: int) -> int:
-        if warps.bit_count() != 1:
-            raise ValueError("should be a power of two")
-        return warps
-
     @field_validator("dtypes")
     @classmethod
     def _known_dtypes(cls, dtypes: tuple[str, ...]) -> tuple[str, ...]:
@@ -110,21 +80,17 @@ class _File(_Table):
 _KEYS = sorted({key for model in (_File, _Chip, _Instruction, _SomeRates) for key in model.model_fields})
 
 
-def problems_in(table: dict[str, Any]) -> list[str]:
+def problems_in(table: dict[str, Any], model: Any = _File) -> list[str]:
     """A line for each wrong key. Whether the rates are complete depends on what the file borrows."""
     try:
-        _File.model_validate(table)
+        model.model_validate(table)
     except ValidationError as error:
         return [_described(each) for each in error.errors()]
     return []
 
 
 def problems_in_rates(rates: dict[str, float]) -> list[str]:
-    try:
-        _SomeRates.model_validate(rates)
-    except ValidationError as error:
-        return [_described(each) for each in error.errors()]
-    return []
+    return problems_in(rates, _SomeRates)
 
 
 def _described(error: ErrorDetails) -> str:

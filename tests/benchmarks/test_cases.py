@@ -37,5 +37,6 @@ def test_every_reduction_is_one_graph_and_has_a_float64_reference(fn):
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_every_target_has_cases(target):
     assert any(
-        target.covers({"tags": case.tags, "contenders": {"ours": {}, "max-autotune": {}}}) for case in CASES
+        target.covers({"tags": case.tags, "contenders": {"ours": {}, "max-autotune": {}, "tuned": {}}})
+        for case in CASES
     )

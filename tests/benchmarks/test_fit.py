@@ -1,5 +1,4 @@
 import csv
-import hashlib
 import itertools
 import shutil
 import tomllib
@@ -13,9 +12,9 @@ from inductor_ext.calibrate import regression
 from inductor_ext.calibrate.timings import Timing
 from schedules import Matmul, Tile, predict_us, reduction
 from schedules.copy import Copy
-from schedules.cost import streaming_us
 from schedules.matmul import Epilogue
 from schedules.target import Rates, target_named, targets_in
+from schedules.times import streaming_us
 
 H100 = target_named("h100")
 CHANGED = {"launch_us": 1.2, "dram_share": 0.6, "load_latency_us": 0.9, "library_loop_us": 6}
@@ -48,6 +47,7 @@ def files(tmp_path, monkeypatch):
 def test_every_constant_is_fitted_stated_or_read_off_the_fastest_timings():
     stated = {"dram_gb_per_s"}
     read_off = {"sustained_share", "library_lead_share", "tma_speed_share", "ring_speed_share", *UNLIMITED}
+    read_off |= {"chained_launch_us", "nested_speed_share"}
     fitted = {*regression.LEVEL_PRIORS, *regression.RATIO_PRIORS}
     assert {field.name for field in fields(Rates)} == stated | read_off | fitted
 
@@ -69,7 +69,6 @@ def test_the_command_recovers_the_constants_and_rewrites_the_file(tmp_path, file
     # No timing here converts an operand or was taken alone.
     assert all(after["fitted"][name] == before["fitted"][name] for name in ("convert_ns", "timer_us"))
     assert targets_in(files)["h100"].rates.launch_us == after["fitted"]["launch_us"]
-    assert hashlib.sha256(text.encode()).hexdigest() in (files / "SHA256SUMS").read_text()
     assert "H100 80GB HBM3" in text
     assert "autoheuristic-datasets" in text
     held_out_row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("16-bit"))

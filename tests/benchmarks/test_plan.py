@@ -21,9 +21,8 @@ def test_the_most_telling_evidence_comes_first():
         "softmax",
         "norms",
     }
-    assert [job.name for job in models.jobs] == [
-        *("llama_toy-prefill-128", "llama_135m-prefill-512", "llama_toy-decoding", "llama_135m-decoding")
-    ]
+    assert all(parts.PARTS[job.part].models for job in models.jobs)
+    assert not any(parts.PARTS[job.part].models for job in families.jobs)
     assert {job.part for job in calibration.jobs} == {"calibration"}
     assert all(len(stage.jobs) <= 16 for stage in (families, models, calibration)), "one wave each"
     assert not any(stage.first for stage in rest)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from benchmarks.run.rehearsal import FORMS
 from inductor_ext import explain
-from inductor_ext.calibrate.calibration import Plan
+from inductor_ext.calibrate.calibration import Agenda
 from inductor_ext.calibrate.cases import CASES
 from inductor_ext.cli import calibrate
 from inductor_ext.cli.main import main
@@ -27,10 +27,10 @@ SIZES = (
 )
 
 
-def run(path, **plan):
+def run(path, **agenda):
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as output:
         patch.setenv(profile.VARIABLE, str(path))
-        status = calibrate.run(target_named("h100"), planted.Planted(), Plan(1, 3600, **plan))
+        status = calibrate.run(target_named("h100"), planted.Planted(), Agenda(1, 3600, **agenda))
     return status, output.getvalue()
 
 

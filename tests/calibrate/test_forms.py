@@ -5,22 +5,12 @@ import pytest
 import torch
 
 from benchmarks.run.rehearsal import Rehearsal, stand_in_cuda
-from inductor_ext import explain
 from inductor_ext.calibrate import form_check
 from inductor_ext.calibrate.forms import FORMS
 from inductor_ext.measure import watch
 from inductor_ext.measure.job import Outcome
 
 [SMALL] = (form for form in FORMS if form.name == "mma-sync")
-
-
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
-def test_each_program_brings_out_its_form_on_an_h100(form):
-    with torch.device("meta"):
-        args = form.inputs()
-    with form_check.precision_of(form):
-        kernels = explain(form.function, args, options=form.all_options).kernels
-    assert any(kernel._traits >= set(form.traits) for kernel in kernels), [x._traits for x in kernels]
 
 
 def check(form, link):

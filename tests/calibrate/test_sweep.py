@@ -7,10 +7,11 @@ import torch
 from benchmarks import records
 from benchmarks.fitting import timings
 from benchmarks.run.rehearsal import Rehearsal, stand_in_cuda
-from inductor_ext.calibrate import sweep
+from inductor_ext.calibrate import cases, extremes, regression, sweep
 from inductor_ext.calibrate.cases import claimed
+from inductor_ext.calibrate.timings import Timing
 from inductor_ext.measure import programs
-from schedules import Matmul
+from schedules import Matmul, chain, nested
 from schedules.fitting import candidates, deduce
 from schedules.target import target_named
 
@@ -66,3 +67,23 @@ def test_a_wrong_kernel_is_not_timed_and_is_blamed(link):
     ):
         swept(PRODUCT, link)
     assert "mma.sync" in suspect.call_args.args[1]
+
+
+def test_attention_is_timed_and_sets_the_speed_of_nested_products(tmp_path, link):
+    context = {"measured": True, "environment": {"device": "h100"}}
+    [case] = claimed([cases.attention(1, 1, 16, 16)])
+    records.append(
+        tmp_path / records.CALIBRATION, *(timings.to_record(x) | context for x in swept(case, link))
+    )
+    plain, dependent, _ = timings.read([tmp_path])["h100"]
+    assert (plain.strategy, plain.dependent, dependent.dependent) == ("keys", False, True)
+    predicted = nested.estimate(plain.problem, nested.completed(plain.problem, plain.choice, H100), H100).us
+    half_speed = replace(plain, us=2 * predicted - H100.rates.launch_us)
+    assert extremes.nested_share([half_speed] * 3, H100) == {"nested_speed_share": pytest.approx(0.5)}
+
+
+def test_the_cost_of_a_chained_launch_is_read_off_what_it_saves():
+    plain = [Timing(Matmul(16, 1024, k), None, k / 100) for k in (1024, 2048, 4096)]
+    chained = [replace(each, us=each.us - 0.75, dependent=True) for each in plain]
+    fitted = regression.with_constants(H100, extremes.chained_launch(chained, plain, H100))
+    assert chain.overlap_us(10, fitted) == pytest.approx(0.75)

@@ -111,6 +111,7 @@ def test_the_cache_takes_the_shapes_that_the_model_gives_it(tmp_path):
 
 
 @pytest.mark.parametrize("model", [[str(CONFIGS / "llama"), "--tokens", "8"], [f"{EXAMPLES}:small"]])
+@pytest.mark.slow
 def test_a_training_step_has_a_backward_pass(tmp_path, model):
     report = explained(tmp_path, *model, "--step", "train")
     assert any(each["backward"] for each in report["kernels"] + report["declined"])

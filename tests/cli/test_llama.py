@@ -12,6 +12,7 @@ def toy():
 
 
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_with_claim_all_every_linear_layer_and_attention_of_the_toy_runs_in_our_kernels():
     model, tokens = toy()
     with launches() as seen:

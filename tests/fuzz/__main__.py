@@ -25,7 +25,7 @@ def main():
     programs = ((seed, generate(seed)) for seed in itertools.count(arguments.seed))
     chosen = (each for each in programs if re.search(arguments.having, each[1]))
     for seed, source in itertools.islice(chosen, arguments.count):
-        compare = arguments.launches and "CLAIM = 'faster'" in source
+        compare = arguments.launches and "'claim': 'faster'" in source
         verdict = judge(source, compare, dict.fromkeys(arguments.on, True))
         backend, inductor = verdict.backend, verdict.inductor
         extra = compare and not (backend.fault or inductor.fault) and backend.launches > inductor.launches

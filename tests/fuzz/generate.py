@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tests.fuzz.conditions import Conditions
 from tests.fuzz.layers import FLOATS, Layers, Unsuitable, require
 from tests.fuzz.reference import EveryProduct
 
@@ -17,12 +18,22 @@ from tests.fuzz.tensors import tensor
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 E4M3 = torch.float8_e4m3fn
+DEVICE, SIDE = ("cuda", torch.cuda.Stream()) if torch.cuda.is_available() else ("cpu", None)
+
+
+def arange(*limits, dtype=None):
+    return torch.arange(*limits, dtype=dtype, device=DEVICE)
+
+
 """
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
 _SIZES = (1, 2, 3, 5, 8, 8, 9, 12, 16, 16, 17, 24, 31, 32, 33, 40)
 _VARYING = (7, 10, 14, 20, 48)
 """No other size is one of these, so a dynamic program can find the dimensions that it may change."""
-_MOST_ELEMENTS = 12_000
+_REALISTIC_SIZES = (1, 3, 8, 16, 32, 64, 64, 128, 180, 256, 512, 768, 1000, 1024, 2048, 4096, 4096, 16384)
+_GROWTH = 32
+"""At realistic sizes, a head's width and an attention's keys are this many times as large."""
+_MOST_ELEMENTS, _MOST_REALISTIC_ELEMENTS = 12_000, 2**28
 _LARGEST_VALUE = 2_000
 _UNARY = (
     *("{}.relu()", "{}.tanh()", "{}.sigmoid()", "F.silu({})", "F.gelu({})", "{}.abs()", "-{}", "{}.sin()"),
@@ -51,41 +62,47 @@ class _Value:
         return self.example.dtype
 
 
-def generate(seed):
-    with torch.random.fork_rng(devices=[]), EveryProduct():
+def generate(seed, realistic=False):
+    """A `realistic` one has the sizes of real models, and is only for `explain`."""
+    with torch.random.fork_rng(devices=[]), EveryProduct(), torch.device("meta" if realistic else "cpu"):
         torch.manual_seed(seed)
-        return _Writer(random.Random(seed)).source()
+        return _Writer(random.Random(seed), realistic).source()
 
 
 def _spell(dtype):
     return FLOATS.get(dtype, str(dtype))
 
 
-class _Writer(Layers):
+class _Writer(Layers, Conditions):
     """Runs each line as it is written, and drops the steps that torch refuses."""
 
-    def __init__(self, rng):
-        self.rng, self.pick = rng, rng.choice
-        self.dynamic, self.gradients = self.chance(0.25), self.chance(0.2)
-        self.n = self.pick(_VARYING)
+    def __init__(self, rng, realistic):
+        self.rng, self.pick, self.growth = rng, rng.choice, _GROWTH if realistic else 1
+        self._sizes = _REALISTIC_SIZES if realistic else _SIZES
+        self._most_elements = _MOST_REALISTIC_ELEMENTS if realistic else _MOST_ELEMENTS
+        self.dynamic, self.gradients = self.chance(0.25), self.chance(0.25)
+        self.n = self.pick(_VARYING) * self.growth
         self.sizes = [self.n, self.n + self.pick((1, 2, 8, 24))] if self.dynamic else [self.n]
         self.overlap = None
-        self.claims = ("all", "all", "faster")
+        self.claims, self.options, self.ties_may_flip = ("all", "all", "faster"), {}, False
+        self.frozen, self.written_later = [], []
         self.scope = {"n": self.n}
         exec(_HEADER, self.scope)
+        self.scope["DEVICE"] = torch.get_default_device()
         self.inputs, self.lines, self.values = [], [], []
 
     def chance(self, probability):
         return self.rng.random() < probability
 
     def size(self):
-        return self.n if self.chance(0.25) else 0 if self.chance(0.005) else self.pick(_SIZES)
+        return self.n if self.chance(0.25) else 0 if self.chance(0.005) else self.pick(self._sizes)
 
     def dim(self, x):
         require(x.shape)
         return self.rng.randrange(len(x.shape))
 
-    def input(self, shape, dtype, plain=False, **settings):
+    def input(self, shape, dtype, plain=False, frozen=False, **settings):
+        """A `frozen` one gets no gradient."""
         if not plain and len(shape) > 1 and self.chance(0.35):
             settings["order"] = self.rng.sample(range(len(shape)), len(shape))
         for name, choices in (("pad", (1, 3, 8)), ("step", (2, 3)), ("offset", (1, 3, 8))):
@@ -93,7 +110,16 @@ class _Writer(Layers):
                 settings[name] = self.pick(choices)
         extents = ", ".join("n" if extent == self.n else str(extent) for extent in shape)
         named = "".join(f", {key}={value}" for key, value in settings.items())
-        name, text = f"x{len(self.inputs)}", f"tensor([{extents}], {_spell(dtype)}{named})"
+        value = self._argument(f"tensor([{extents}], {_spell(dtype)}{named})")
+        self.frozen += [value.name] * frozen
+        return value
+
+    def number(self, value, dtype):
+        """In a tensor, or as a Python integer, which a dynamic program takes as a size."""
+        return self._argument(self.pick((*[f"torch.tensor({value}, dtype={dtype})"] * 3, str(value))))
+
+    def _argument(self, text):
+        name = f"x{len(self.inputs)}"
         self.scope[name] = eval(text, self.scope)
         self.inputs.append(text)
         return _Value(name, self.scope[name], exact=True)
@@ -102,10 +128,10 @@ class _Writer(Layers):
         """Scaled by a power of two, so that a product with `x` stays near its size."""
         return self.input(shape, x.dtype, scale=2.0 ** -round(math.log2(max(x.shape[-1], 1)) / 2))
 
-    def let(self, text, exact=False):
+    def let(self, text, exact=False, large=False):
         name, result = f"v{len(self.lines)}", eval(text, self.scope)
-        require(result.numel() <= _MOST_ELEMENTS and result.ndim <= 5)
-        require(bool((result.double().abs() <= _LARGEST_VALUE).all()))
+        require((large or result.numel() <= self._most_elements) and result.ndim <= 5)
+        require(result.is_meta or bool((result.double().abs() <= _LARGEST_VALUE).all()))
         self.scope[name] = result
         self.lines.append(f"{name} = {text}")
         self.values.append(_Value(name, result, exact))
@@ -147,7 +173,7 @@ class _Writer(Layers):
 
     def siblings(self, x):
         require(len(x.shape) >= 2 and x.dtype in FLOATS)
-        k, n = x.shape[-1], self.pick(_SIZES)
+        k, n = x.shape[-1], self.pick(self._sizes)
         match self.pick(("apart", "gated", "halves", "interleaved", "rotated")):
             case "apart":
                 for _ in range(self.pick((2, 3))):
@@ -246,7 +272,7 @@ class _Writer(Layers):
         require(not (self.gradients or self.overlap) and x.dtype in FLOATS and len(x.shape) == 2)
         rows, width = self.pick((1, 2, 4, 17)), self.pick((16, 40, 96))
         cache, operand = (self.input((count, width), x.dtype, plain=True) for count in (rows + 4, rows))
-        positions = f"torch.arange({rows}) + {self.pick((0, 1, 3))}"
+        positions = f"arange({rows}) + {self.pick((0, 1, 3))}"
         product = f"({operand} @ {self.weight(operand, width, width)}).tanh()"
         self.let(f"{cache}.index_copy_(0, {positions}, {product}).sum()")
         self.overlap = int(operand.name[1:]), int(cache.name[1:])
@@ -297,7 +323,7 @@ class _Writer(Layers):
         """Write to an input: a new one, or one that earlier lines have read."""
         require(not self.gradients and x.dtype in FLOATS)
         inputs = (f"x{position}" for position in range(len(self.inputs)))
-        floats = [name for name in inputs if self.scope[name].dtype in FLOATS]
+        floats = [name for name in inputs if getattr(self.scope[name], "dtype", None) in FLOATS]
         matching = [name for name in floats if self.scope[name].shape == x.shape]
         if floats and self.chance(0.3):
             self.let(f"{self.pick(floats)}{self.pick(('', '[..., 1:]', '[::2]'))}.mul_(-0.5)")
@@ -309,10 +335,10 @@ class _Writer(Layers):
 
     def step(self, write):
         x = self.values[-1] if self.chance(0.65) else self.pick(self.values)
-        lengths = [(each, len(each)) for each in (self.inputs, self.lines, self.values)]
+        lengths = [(each, len(each)) for each in (self.inputs, self.lines, self.values, self.frozen)]
         try:
             write(x)
-        except (Unsuitable, RuntimeError, IndexError, ValueError):
+        except (Unsuitable, RuntimeError, IndexError, ValueError, OverflowError):
             for each, length in lengths:
                 del each[length:]
         else:
@@ -322,23 +348,30 @@ class _Writer(Layers):
         shape = [self.size() for _ in range(self.pick((2, 2, 2, 3)))]
         if self.chance(0.1):
             shape = [self.pick((1, 2, 3)), self.pick((257, 1024, 1500, 3001))][:: self.pick((1, -1))]
-        dtype = self.pick((torch.int8, *_INTEGERS) if self.chance(0.12) else list(FLOATS))
+        is_aimed = self.chance(0.35)
+        dtype = self.pick((torch.int8, *_INTEGERS) if not is_aimed and self.chance(0.12) else list(FLOATS))
         self.values.append(self.input(shape, dtype))
         anchors = (self.matmul, self.matmul, self.siblings, self.reduction, self.reduction, self.norm)
-        anchors += (self.attention, self.pick((self.adapter, self.head)))
+        anchors += (self.attention, self.pick((self.adapter, self.head)), self.chain)
         anchors += (self.pick((self.narrow_weights, self.narrow_weights, self.fp8_product, self.experts)),)
         around = (*[self.pointwise] * 4, *[self.view] * 4, self.cast, self.lookup, self.mutation)
         rare = (self.picked_rows, self.write_rows, self.size_as_scalar, self.size_as_scalar)
-        for _ in range(self.pick((1, 1, 2) if self.gradients else (1, 2, 2, 3))):
-            for write in (*self.some(around), self.pick(anchors), *self.some(around), *self.seldom(rare)):
-                self.step(write)
+        if is_aimed:
+            steps = [self.pick(self.aimed_steps()), *self.some(around)[:1]]
+        else:
+            steps = []
+            for _ in range(self.pick((1, 1, 2) if self.gradients else (1, 2, 2, 3))):
+                steps += (*self.some(around), self.pick(anchors), *self.some(around), *self.seldom(rare))
+        for write in steps:
+            self.step(write)
         outputs = [each.name for each in self.values if not each.used or self.chance(0.1)]
         arguments = ", ".join(f"x{position}" for position in range(len(self.inputs)))
         sizes = self.sizes + [0] * (self.dynamic and self.chance(0.2))
         lines = [
             _HEADER + f"SIZES, DYNAMIC, GRADIENTS = {sizes}, {self.dynamic}, {self.gradients}",
-            f"OVERLAP = {self.overlap}",
-            f"CLAIM = {self.pick(self.claims)!r}\n\n",
+            f"OVERLAP, FROZEN, WRITTEN_LATER = {self.overlap}, {self.frozen}, {self.written_later}",
+            f"TIES_MAY_FLIP = {self.ties_may_flip}",
+            f"OPTIONS = {dict(claim=self.pick(self.claims), **self.options)}\n\n",
             "def inputs(n):\n    return [",
             *(f"        {text},  # x{position}" for position, text in enumerate(self.inputs)),
             f"    ]\n\n\ndef program({arguments}):",

@@ -1,4 +1,4 @@
-"""Run a generated program on the stand-in device, which needs no C++ compiler, beside eager and float64."""
+"""Run a generated program on the virtual GPU, beside eager and float64."""
 
 import traceback
 import warnings
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from inductor_ext.errors import BuildWarning
-from tests.fuzz.reference import EveryProduct
-from tests.support import stand_in
+from inductor_ext.measure.accuracy import Float64Products
+from tests.virtual_gpu import gpu
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 
@@ -37,8 +37,8 @@ class Verdict:
 
 
 def judge(source, compare=False, options=None):
-    backend = stand_in.call(_outcome, source, "inductor_ext", options or {})
-    inductor = stand_in.call(_outcome, source, "inductor", {}) if backend.fault or compare else None
+    backend = gpu.call(_outcome, source, "inductor_ext", options or {})
+    inductor = gpu.call(_outcome, source, "inductor", {}) if backend.fault or compare else None
     return Verdict(backend, inductor)
 
 
@@ -54,20 +54,24 @@ def as_script(source):
 def _outcome(source, backend, options):
     scope, wide = _load(source), _load(source)
     wide.update(dict.fromkeys((*_FLOATS, "E4M3"), torch.float64))
-    options = {"claim": scope["CLAIM"]} | options if backend == "inductor_ext" else None
+    options = scope["OPTIONS"] | options if backend == "inductor_ext" else None
     compiled = torch.compile(scope["program"], backend=backend, options=options, dynamic=scope["DYNAMIC"])
     eps = max(torch.finfo(dtype).eps for dtype in _precisions(source))
+    if scope["TIES_MAY_FLIP"]:  # A cast that the reference keeps rounds a few computed numbers the other way.
+        eps = max(eps, torch.finfo(torch.float16).eps / 4)
     fault = None
     calls = [(n, False) for n in scope["SIZES"]] + [(scope["SIZES"][0], True)] * bool(scope["OVERLAP"])
     capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
-    with stand_in.recording() as recorded, warnings.catch_warnings(), capturing:
+    with gpu.recording() as recorded, warnings.catch_warnings(), capturing:
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", BuildWarning)
         for call in calls:
             try:
-                with EveryProduct():
+                with Float64Products():
                     eager, exact = _call(scope["program"], scope, *call), _call(wide["program"], wide, *call)
-            except (RuntimeError, IndexError, ValueError):
+            except (RuntimeError, IndexError, ValueError) as error:
+                if isinstance(error, NotImplementedError) and "virtual GPU" in str(error):
+                    raise
                 continue  # The program was written for its first size, and need not hold for another.
             try:
                 fault = first_fault(_call(compiled, scope, *call), eager, exact, eps)
@@ -93,14 +97,18 @@ def _precisions(source):
 def _call(program, scope, n, overlapping):
     """Everything that a call shows: its outputs, its inputs afterwards, and their gradients."""
     torch.manual_seed(0)
-    inputs = scope["inputs"](n)
+    with torch.device(scope["DEVICE"]):
+        inputs = scope["inputs"](n)
     if overlapping:
         view, base = scope["OVERLAP"]
         inputs[view] = inputs[base][: len(inputs[view])]
-    leaves = {f"x{i}": x.requires_grad_() for i, x in enumerate(inputs) if _learns(x, scope)}
+    named = {f"x{i}": x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+    leaves = {name: x.requires_grad_() for name, x in named.items() if _learns(name, x, scope)}
     outputs = program(*inputs)
     seen = {f"output {i}": each for i, each in enumerate(outputs)}
-    seen |= {f"input x{i}": each for i, each in enumerate(inputs)}
+    seen |= {f"input {name}": each for name, each in named.items()}
+    for name in scope["WRITTEN_LATER"]:
+        named[name].neg_()
     if ends := [each for each in outputs if each.requires_grad]:
         seeds = [torch.randint(-4, 5, each.shape).to(each) / 4 for each in ends]
         gradients = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
@@ -108,8 +116,10 @@ def _call(program, scope, n, overlapping):
     return {name: each.detach() for name, each in seen.items()}
 
 
-def _learns(x, scope):
-    return scope["GRADIENTS"] and x.is_floating_point() and x.element_size() > 1
+def _learns(name, x, scope):
+    return (
+        scope["GRADIENTS"] and name not in scope["FROZEN"] and x.is_floating_point() and x.element_size() > 1
+    )
 
 
 def first_fault(got, eager, exact, eps):
@@ -117,7 +127,7 @@ def first_fault(got, eager, exact, eps):
         ours = got[name]
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             return f"{name} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
-        if fault := _value_fault(ours, theirs, exact[name], eps):
+        if fault := _value_fault(ours.cpu(), theirs.cpu(), exact[name].cpu(), eps):
             return f"{name} {fault}"
     for name, theirs in eager.items():
         ours = got[name]

@@ -21,12 +21,12 @@ class Layers:
     def attention(self, x):
         """`x` is the queries. Some spellings miss being attention by a little."""
         require(len(x.shape) >= 2 and x.dtype in FLOATS and all(x.shape))
-        (*heads, queries, width), keys = x.shape, self.pick((self.size(), self.size(), 70, 300))
+        (*heads, queries, width), keys = x.shape, self.pick((self.size(), self.size(), 70, 300 * self.growth))
         group = self.pick([each for each in (1, 2, 3, 4) if heads and heads[-1] % each == 0] or [1])
         heads[-1:] = [each // group for each in heads[-1:]]
         k = self.weight(x, *heads, keys, width)
         v = self.input((*heads, keys, self.pick((width, width, self.size()))), x.dtype)
-        row, key = f"torch.arange({x}.shape[-2])[:, None]", f"torch.arange({k}.shape[-2])[None]"
+        row, key = f"arange({x}.shape[-2])[:, None]", f"arange({k}.shape[-2])[None]"
         loaded = self.input(self.pick(((), (*x.shape[:-2], 1, 1))), torch.int64, below=keys + 2)
         tests = (
             *(
@@ -50,6 +50,23 @@ class Layers:
         )
         self.let(f"({scores}{softmax} @ {v}).nan_to_num(3.0)")
 
+    def chain(self, x):
+        """Two products with only pointwise work between them, so that one may be the other's inner loop."""
+        require(len(x.shape) >= 2 and x.dtype in FLOATS and all(x.shape))
+        hidden, batch = self.pick((self.size(), 70, 300)), self.pick(((), x.shape[:-2]))
+        inner = f"({x}{self.pick(('', '', ' * 0.5'))} @ {self.weight(x, *batch, x.shape[-1], hidden)})"
+        bias = f"{self.input((hidden,), x.dtype)}"
+        steps = (
+            "{0}",
+            "{0}.relu()",
+            "({0} + {1}).sigmoid()",
+            "F.silu({0}).tril()",
+            "({0} + {1}).cos()[..., 1:, :]",
+        )
+        inner, scale = self.pick(steps).format(inner, bias), 2.0 ** -round(math.log2(max(hidden, 1)) / 2)
+        outer = self.input((*batch, hidden, self.size()), x.dtype, scale=scale)
+        self.let(self.pick((f"{inner} @ {outer}", f"{inner} @ {outer}", f"{outer}.mT @ {inner}.mT")))
+
     def adapter(self, x):
         """A thin product beside a deep one."""
         require(len(x.shape) >= 2 and x.dtype in FLOATS)
@@ -66,8 +83,12 @@ class Layers:
 
     def head(self, x):
         """A product that is wider than a tile, of which only statistics of each row are kept."""
-        require(len(x.shape) in (2, 3) and x.dtype in FLOATS and 1 < math.prod(x.shape[:-1]) <= 100)
-        width = self.pick((257, 300, 512, 601))
+        require(
+            len(x.shape) in (2, 3)
+            and x.dtype in FLOATS
+            and 1 < math.prod(x.shape[:-1]) <= 100 * self.growth**2
+        )
+        width = self.pick((257, 300, 512, 601)) * self.growth
         bias = self.input((width,), x.dtype) if self.chance(0.3) else None
         z = f"F.linear({x}, {self.weight(x, width, x.shape[-1])}, {bias})"
         z += self.pick(("", ".to(F32)", ".to(F32)", ".tanh().mul(3)", ".div(0.7)"))
@@ -96,7 +117,7 @@ class Layers:
             self.input((n, k // 8), torch.int32, below=2**31 - 1),
         )
         halves = self.pick((f"[{byte} & 15, {byte} >> 4]", f"[{byte} >> 4, {byte} % 16]"))
-        shifts = f"torch.arange({self.pick(('0, 32, 4', '28, -1, -4'))}, dtype=torch.int32)"
+        shifts = f"arange({self.pick(('0, 32, 4', '28, -1, -4'))}, dtype=torch.int32)"
         codes = self.pick(
             (
                 *(f"torch.{join}({halves}, -1)" for join in ("stack", "stack", "cat")),
@@ -138,5 +159,5 @@ class Layers:
             self.let(self.pick((f"{w}[{chosen}] @ {rows}[..., None]", f"{rows}[:, None] @ {w}[{chosen}].mT")))
             return
         w = self.input((count, n, k), x.dtype, plain=True, scale=0.125)
-        ends = f"({chosen}[:, None] <= torch.arange({count})).sum(0).int()"
+        ends = f"({chosen}[:, None] <= arange({count})).sum(0).int()"
         self.let(f"torch._grouped_mm({rows}[{chosen}.argsort(stable=True)], {w}.mT, {ends})")

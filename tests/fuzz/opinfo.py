@@ -14,7 +14,7 @@ from inductor_ext.fx.matmuls import MATMUL_OPS
 from inductor_ext.fx.reductions import REDUCTIONS
 from inductor_ext.region.ops import ALIASES, OPS
 from tests.fuzz.judge import first_fault
-from tests.support import stand_in
+from tests.virtual_gpu import gpu
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int32, torch.bool)
 _POINTWISE = {*OPS, *ALIASES, "nn.functional.relu", "addcmul"}
@@ -48,8 +48,8 @@ def run_samples(name, dtypes=DTYPES, most=None):
     """Counts, and a description of each fault. A shared one is stock Inductor's too."""
     info, counts, faults = _infos()[name], collections.Counter(), []
     is_pointwise = info.name in _POINTWISE or info.variant_test_name == "binary"
-    for dtype in (dtype for dtype in dtypes if dtype in info.supported_dtypes("cpu")):
-        for number, sample in enumerate(itertools.islice(info.sample_inputs("cpu", dtype), most)):
+    for dtype in (dtype for dtype in dtypes if dtype in info.supported_dtypes("cuda")):
+        for number, sample in enumerate(itertools.islice(info.sample_inputs("cuda", dtype), most)):
 
             def program(*args, sample=sample):
                 result = info.op(*args, **sample.kwargs)
@@ -72,7 +72,7 @@ def _outcome(program, args, **settings):
 
     wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)
     torch._dynamo.reset()
-    with stand_in.recording() as recorded, warnings.catch_warnings(action="ignore"):
+    with gpu.recording() as recorded, warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("error", BuildWarning)
         eager, exact = outputs(program, args), outputs(program, wide)
         eps = max((torch.finfo(x.dtype).eps for x in eager.values() if x.is_floating_point()), default=0)
@@ -87,8 +87,8 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz.opinfo", description=__doc__)
     parser.add_argument("ops", nargs="*", help="OpInfo's names; all by default")
     counts = collections.Counter()
-    for name in parser.parse_args().ops or stand_in.call(names):
-        found, faults = stand_in.call(run_samples, name)
+    for name in parser.parse_args().ops or gpu.call(names):
+        found, faults = gpu.call(run_samples, name)
         counts += found
         print(
             f"{name}: {found['ours']} of {found['samples']} ran our kernels", *faults, sep="\n  ", flush=True

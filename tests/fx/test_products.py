@@ -184,7 +184,7 @@ BEYOND_A_TILE = {
 @pytest.mark.parametrize("name", BEYOND_A_TILE)
 def test_other_reductions_get_a_kernel_of_their_own(name):
     check(
-        lambda x, w: BEYOND_A_TILE[name](x @ w), randn(21, 40), weight(40, 192), kinds=("matmul", "reduction")
+        lambda x, w: BEYOND_A_TILE[name](x @ w), randn(21, 40), weight(40, 288), kinds=("matmul", "reduction")
     )
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support import stand_in
 from tests.support.harness import DEVICE, compiled, launches, randn, weight
+from tests.virtual_gpu import gpu
 
 pytestmark = pytest.mark.numerical
 
@@ -75,13 +75,15 @@ def only_a_write():
         cache[:, :, at] = keys(x, w)
         return cache
 
-    return fn, tuple(tensor.cpu() for tensor in arguments(7))
+    return fn, arguments(7)
 
 
 @pytest.mark.core
+@pytest.mark.virtual_gpu
 def test_the_cuda_wrapper_neither_copies_nor_allocates_a_cache():
-    run = stand_in.run(only_a_write, mode="reduce-overhead")
-    assert ([launch.kind for launch in run.launches], run.allocations) == (["ours"], [])
+    run = gpu.run(only_a_write, mode="reduce-overhead")
+    kinds = [launch.kind for launch in run.launches if launch.name != "fill_"]  # torch 2.11 seeds a capture.
+    assert (kinds, run.allocations) == (["ours"], [])
     torch.testing.assert_close(run.result, run.eager, atol=2e-2, rtol=2e-3)
 
 

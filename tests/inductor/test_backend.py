@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from inductor_ext import pipeline
+from inductor_ext.codegen import pipeline
 from inductor_ext.errors import BuildWarning
 from inductor_ext.inductor import backend
 from inductor_ext.inductor.graph_pass import RegionPass

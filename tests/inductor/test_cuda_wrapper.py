@@ -1,4 +1,4 @@
-"""What Inductor does only for a GPU, seen on the stand-in device."""
+"""What Inductor does only for a GPU, seen on the virtual GPU."""
 
 import dataclasses
 
@@ -8,14 +8,16 @@ import torch.nn.functional as F
 
 from inductor_ext.runtime.devices import chip_of
 from schedules.target import target_named
-from tests.support import stand_in
-from tests.support.harness import assert_accurate, randn, weight
+from tests.support.harness import assert_accurate, randn, weight, without_chains
+from tests.virtual_gpu import gpu
+
+pytestmark = pytest.mark.virtual_gpu
 
 ALL = {"claim": "all"}
 
 
 def accurate(build, *args, **settings):
-    run = stand_in.run(build, *args, **settings)
+    run = gpu.run(build, *args, **settings)
     assert_accurate(run.result, run.eager, run.exact)
     return run
 
@@ -60,23 +62,24 @@ def wide_rows(grad):
         return (narrow @ up).tanh()[order], narrow @ up.cos()
 
     x, up, down = randn(24, 1031), weight(16, 1027), weight(1031, 16)
-    return fn, (*(each.requires_grad_(grad) for each in (x, up, down)), torch.randperm(24))
+    return fn, (*(each.requires_grad_(grad) for each in (x, up, down)), torch.randperm(24, device="cuda"))
 
 
 def with_a_constant():
     def fn(x, w):
-        return (x @ w) * torch.tensor([float(i) for i in range(16)], dtype=x.dtype)
+        return (x @ w) * torch.tensor([float(i) for i in range(16)], dtype=x.dtype, device=x.device)
 
     return fn, (randn(16, 32), weight(32, 16))
 
 
 @pytest.mark.core
 def test_the_limits_read_from_the_device_are_the_targets():
-    chip = stand_in.call(chip_of, torch.device("cuda", 0))
-    assert chip == dataclasses.replace(target_named("h100").chip, name=stand_in.GPU_NAME)
+    chip = chip_of(torch.device("cuda", 0))
+    assert chip == dataclasses.replace(target_named("h100").chip, name="Virtual H100")
 
 
 @pytest.mark.core
+@without_chains()
 def test_one_launch_of_ours_replaces_a_library_call_and_a_pointwise_kernel():
     ours, stock = accurate(mlp_stack, 1, options=ALL), accurate(mlp_stack, 1, backend="inductor")
     assert kinds(ours) == ["ours", "ours"]
@@ -113,7 +116,7 @@ def test_inductors_stride_padding_stops_at_our_kernels(grad):
     def padded(run):
         return [shape for shape, strides in run.allocations if len(shape) == 2 and strides[0] > shape[1]]
 
-    assert (24, 1031) in padded(stand_in.run(wide_rows, grad, backend="inductor")), "nothing tempts Inductor"
+    assert (24, 1031) in padded(gpu.run(wide_rows, grad, backend="inductor")), "nothing tempts Inductor"
     run = accurate(wide_rows, grad, options=ALL)
     assert {"ours", "triton"} <= set(kinds(run))
     outputs, eagers = (each[0] if grad else each for each in (run.result, run.eager))
@@ -128,6 +131,7 @@ def test_peak_memory_is_no_higher_than_inductors(grad):
 
 
 @pytest.mark.core
+@without_chains()
 def test_our_outputs_are_freed_and_reused():
     shallow, deep = (accurate(mlp_stack, layers, options=ALL) for layers in (3, 6))
     assert len(deep.launches) == 2 * len(shallow.launches)
@@ -138,12 +142,12 @@ def test_our_outputs_are_freed_and_reused():
 @pytest.mark.core
 @pytest.mark.parametrize("grad", [False, True])
 def test_reduce_overhead_puts_each_pass_in_one_cuda_graph(grad):
-    run = accurate(activated_attention, grad, mode="reduce-overhead")
-    graphs = {(launch.backward, launch.cuda_graph) for launch in run.launches}
+    run = accurate(activated_attention, grad, mode="reduce-overhead", calls=3)
+    graphs = {(x.backward, x.cuda_graph) for x in run.launches if "copy" not in x.name}  # Of the inputs.
     assert {"ours", "extern"} <= set(kinds(run))
     assert len(graphs) == 1 + grad
     assert all(graph is not None for _, graph in graphs)
 
 
 def test_no_cuda_graph_is_made_unasked():
-    assert {launch.cuda_graph for launch in stand_in.run(mlp_stack, 1, options=ALL).launches} == {None}
+    assert {launch.cuda_graph for launch in gpu.run(mlp_stack, 1, options=ALL, calls=3).launches} == {None}

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 from inductor_ext.inductor.graph_pass import RegionPass
 from tests.support.harness import compiled, launches, randn, weight
-from tests.support.stand_in_process import Process
+from tests.support.process import Process, without_a_gpu
 
 pytestmark = pytest.mark.core
 
@@ -47,13 +47,13 @@ def cache(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first(cache):
-    with Process(cache) as process:
+    with Process(without_a_gpu(cache)) as process:
         return process.call(compile_and_run)
 
 
 @pytest.fixture(scope="module")
 def second_process(cache, first):
-    with Process(cache) as process:
+    with Process(without_a_gpu(cache)) as process:
         yield process
 
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from inductor_ext.region.values import Apply
 from tests.support.harness import OPTIONS, launches
-from tests.support.stand_in_process import Process
+from tests.support.process import Process, without_a_gpu
 
 RANKS = 2
 
@@ -31,8 +31,8 @@ def join(rank, store):
 def on_ranks(tmp_path_factory):
     home = tmp_path_factory.mktemp("ranks")
     with (
-        Process(home, GLOO_SOCKET_IFNAME="lo") as first,
-        Process(home, GLOO_SOCKET_IFNAME="lo") as second,
+        Process(without_a_gpu(home) | {"GLOO_SOCKET_IFNAME": "lo"}) as first,
+        Process(without_a_gpu(home) | {"GLOO_SOCKET_IFNAME": "lo"}) as second,
         ThreadPoolExecutor(RANKS) as pool,
     ):
         processes = first, second

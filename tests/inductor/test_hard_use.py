@@ -1,6 +1,7 @@
 """Uses that a backend meets in other people's programs. Each works, or goes to Inductor with one message."""
 
 import logging
+import pkgutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,11 +21,10 @@ from inductor_ext.fx.translator import Translator
 from inductor_ext.inductor import backend
 from inductor_ext.kernel import Kernel
 from inductor_ext.plan import passes
-from inductor_ext.plan.fusion import MOST_NODES
+from inductor_ext.plan.growth.fusion import MOST_NODES
 from inductor_ext.region import op
 from inductor_ext.runtime import devices, launch
 from schedules.target import target_named
-from tests.support import stand_in
 from tests.support.harness import (
     F32,
     OPTIONS,
@@ -37,7 +37,8 @@ from tests.support.harness import (
     randn,
     weight,
 )
-from tests.support.stand_in_process import Process
+from tests.support.process import Process, without_a_gpu
+from tests.virtual_gpu import gpu
 
 
 def layer(x, w):
@@ -98,13 +99,11 @@ def test_a_kernel_is_loaded_for_its_tensors_device_and_launched_on_that_devices_
     kernel = Kernel(op.dumps(specs[0]))
     with mock.patch.object(launch, "_loaded") as loaded, mock.patch.object(launch, "driver") as driver:
         driver.active.get_current_stream = "stream of {}".format
-        for device in (1, 0, 1):
-            tensor = mock.Mock(get_device=lambda device=device: device)
-            with mock.patch("inductor_ext.kernel._address", lambda tensor: 256):
-                kernel([tensor] * 3, ())
+        for device in (1, 0, 0, 1):
+            kernel([mock.Mock(get_device=lambda device=device: device, data_ptr=lambda: 256)] * 3, ())
     assert [call.args[2] for call in loaded.call_args_list] == [1, 0]
     streams = [call.args[3] for call in loaded.return_value.run.call_args_list]
-    assert streams == ["stream of 1", "stream of 0", "stream of 1"]
+    assert streams == ["stream of 1", "stream of 0", "stream of 0", "stream of 1"]
 
 
 def checkpointed():
@@ -117,8 +116,9 @@ def checkpointed():
     return fn, (randn(24, 32, dtype=F32).requires_grad_(), weight(32, 48, F32).requires_grad_())
 
 
+@pytest.mark.virtual_gpu
 def test_activation_checkpointing():
-    run = stand_in.run(checkpointed, options={"claim": "all"})
+    run = gpu.run(checkpointed, options={"claim": "all"})
     assert_accurate(run.result, run.eager, run.exact)
     assert not [x for x in run.launches if x.kind == "extern"]
     products = [len(x.spec.region.dots) for x in run.launches if x.spec and x.backward]
@@ -154,7 +154,8 @@ def add_one(pointer, count, block: tl.constexpr):
     tl.store(pointer + offsets, tl.load(pointer + offsets, offsets < count) + 1, offsets < count)
 
 
-def around_a_users_kernel():
+@pytest.mark.virtual_gpu
+def test_the_users_own_triton_kernel_between_ours():
     def fn(x, w):
         hidden = layer(x, w)
         before = hidden @ w
@@ -165,16 +166,12 @@ def around_a_users_kernel():
         return layer(x, w) @ w, (layer(x, w) + 1) @ w
 
     args = randn(24, 32), weight(32, 32)
-    with stand_in.recording() as run:
+    with gpu.recording() as run:
         got = torch.compile(fn, backend="inductor_ext", options={"claim": "all"}, fullgraph=True)(*args)
-    return [x.kind for x in run.launches], got, expected(*args), in_float64(expected, args)
-
-
-def test_the_users_own_triton_kernel_between_ours():
-    kinds, *results = stand_in.call(around_a_users_kernel)
+    kinds = [x.kind for x in run.launches]
     assert set(kinds) == {"ours", "triton"}
     assert kinds.count("ours") == 3
-    assert_accurate(*results)
+    assert_accurate(got, expected(*args), in_float64(expected, args))
 
 
 def test_a_gpu_that_is_too_old_is_inductors(caplog):
@@ -207,11 +204,30 @@ def compile_without(module, name):
 
 @pytest.mark.core
 def test_a_torch_whose_insides_have_moved(tmp_path):
-    with Process(tmp_path) as process:
+    with Process(without_a_gpu(tmp_path)) as process:
         [message], results, expected = process.call(compile_without, "torch._inductor.ir", "MutationOutput")
     assert "lacks something" in message
     assert "MutationOutput" in message
     torch.testing.assert_close(results, [expected] * 2)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("owner", "gone", "named"),
+    [
+        ("torch._inductor.codegen.wrapper:PythonWrapperCodegen", "codegen_inplace_reuse", None),
+        ("triton.backends.nvidia.driver:CudaDriver", "__init__", "launcher_cls"),
+        ("triton.backends.nvidia.driver:CudaLauncher", "__init__", "signature"),
+    ],
+)
+def test_what_reuse_and_the_launcher_need_is_checked_before_compiling(
+    owner, gone, named, monkeypatch, caplog
+):
+    assert "post_grad_custom_pre_pass" in inductor_ext.inductor_config()
+    monkeypatch.delattr(pkgutil.resolve_name(owner), gone)
+    with caplog.at_level(logging.WARNING, "inductor_ext"):
+        assert inductor_ext.inductor_config() == {}
+    assert f"has no {named or gone}" in caplog.text
 
 
 def test_a_fault_in_planning_leaves_the_whole_graph_to_inductor(uncached):

@@ -5,8 +5,8 @@ import torch
 from torch._inductor.test_operators import realize
 
 from inductor_ext.transforms.overwriting import overwritable
-from tests.support import stand_in
 from tests.support.harness import F32, assert_accurate, compiled, launches, randn, weight
+from tests.virtual_gpu import gpu
 
 SIDE = 96
 
@@ -48,7 +48,7 @@ def after_a_temporary(name):
     [
         pytest.param("a softmax", {}, 1, marks=pytest.mark.core),
         ("a softmax", {"inplace_buffers": False}, 2),
-        ("a residual", {"verify": True}, 1),
+        ("a residual", {}, 1),
         ("a product's operand", {}, 2),
         ("returned too", {}, 2),
         ("read later", {}, 3),
@@ -56,11 +56,20 @@ def after_a_temporary(name):
     ],
     ids=str,
 )
+@pytest.mark.virtual_gpu
 def test_only_a_buffer_that_dies_is_taken(name, settings, buffers):
-    ours = stand_in.run(after_a_temporary, name, options={"claim": "all", **settings})
+    ours = gpu.run(after_a_temporary, name, options={"claim": "all", **settings})
     assert any(launch.kind == "ours" for launch in ours.launches)
     assert_accurate(ours.result, ours.eager, ours.exact)
     assert ours.peak_bytes == buffers * 4 * SIDE * SIDE
+
+
+@pytest.mark.virtual_gpu
+def test_verify_reads_an_input_before_it_is_overwritten():
+    ours = gpu.run(after_a_temporary, "a residual", options={"claim": "all", "verify": True})
+    [launch] = (each for each in ours.launches if each.kind == "ours")
+    assert launch.writes[0] in launch.reads
+    assert_accurate(ours.result, ours.eager, ours.exact)
 
 
 @pytest.mark.numerical

@@ -12,7 +12,7 @@ import torch
 from triton.runtime.cache import FileCacheManager
 
 from tests.support.harness import assert_accurate, compiled, in_float64, launches, randn, weight
-from tests.support.stand_in_process import Process
+from tests.support.process import Process, without_a_gpu
 
 
 def layer(x, w):
@@ -28,13 +28,17 @@ def compile_and_check():
 
 
 def in_a_process(cache, function=compile_and_check):
-    with Process(cache) as process:
+    with Process(without_a_gpu(cache)) as process:
         return process.call(function)
 
 
 @pytest.mark.slow
 def test_processes_share_a_cache_and_outlive_its_damage(tmp_path):
-    with Process(tmp_path) as first, Process(tmp_path) as second, ThreadPoolExecutor(2) as pool:
+    with (
+        Process(without_a_gpu(tmp_path)) as first,
+        Process(without_a_gpu(tmp_path)) as second,
+        ThreadPoolExecutor(2) as pool,
+    ):
         for process in (first, second):
             process.call(os.getpid)
         results = list(pool.map(lambda process: process.call(compile_and_check), (first, second)))

@@ -8,8 +8,11 @@ import torch.nn.functional as F
 import triton
 
 from inductor_ext import explain
-from schedules.target import target_named, targets
-from tests.support.harness import assert_accurate, compiled, in_float64, launches, meta, randn
+from inductor_ext.transforms.nest import nest_of
+from inductor_ext.transforms.rows import rows_of
+from schedules.target import target_named
+from tests.support.forms import TARGETS_WITHOUT_FORM_TESTS
+from tests.support.harness import assert_accurate, check, compiled, in_float64, launches, meta, randn
 
 
 def softmax(x):
@@ -100,8 +103,8 @@ def norm_step(x, w, b):
     return torch.autograd.grad(y, (x, w, b), y.detach())
 
 
-@pytest.mark.parametrize("target", targets())
-def test_every_target_compiles(target):
+@pytest.mark.parametrize("target", TARGETS_WITHOUT_FORM_TESTS)
+def test_the_other_targets_compile(target):
     def fn(short, on_chip, long, few, *norm):
         return [softmax(x) for x in (short, on_chip, long, few)], on_chip.t().argmax(-1), norm_step(*norm)
 
@@ -154,3 +157,10 @@ def test_rows_of_odd_length_are_moved_in_vectors_between_a_head_and_a_tail(shape
 def test_a_row_that_is_read_twice_stays_in_the_cache_until_the_second_time():
     [kernel] = explain(lambda x: x.softmax(-1), (meta(4096, 393_216, dtype=torch.float32),)).kernels
     assert re.findall(r"tl\.load.*evict_(\w+)", kernel.source) == ["last", "first"]
+
+
+def test_a_regions_rows_follow_its_nest_when_that_leaves_the_cache():
+    [spec] = check(lambda x: x.sum(-1), randn(5, 40), kinds=["reduction"])
+    rows_of(spec.region)
+    nest_of.cache_clear()
+    assert rows_of(spec.region).passes == list(nest_of(spec.region)[0].loops)

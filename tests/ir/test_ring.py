@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import inductor_ext
 from inductor_ext import explain
-from inductor_ext.inductor.tracing import trace
-from inductor_ext.strategies import RING
+from inductor_ext.codegen.strategies import RING
+from inductor_ext.dry_run.tracing import trace
 from schedules import Matmul, predict_us
 from schedules.target import target_named
 from tests.support.forms import FORMS, form_inputs, qkv
@@ -203,5 +203,5 @@ OBSTACLES = {
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 def test_supports_names_what_it_cannot_take(obstacle):
     spec = trace(OBSTACLES[obstacle], (meta(32, 64), meta(64, 64)), {}, H100, GLUON).launches[0].spec
-    assert obstacle in RING.supports(spec.region, (), H100).obstacle
+    assert obstacle in (RING.refusal(spec.region, False) or RING.refusal_on(spec.region, (), H100))
     assert spec.strategy == "pointers"

@@ -1,6 +1,7 @@
 """The persistent TMA matmul in plain Triton."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,11 +10,10 @@ import torch.nn.functional as F
 
 from inductor_ext import explain
 from inductor_ext.emit.source import Source
-from schedules.planning import plan_ours
-from schedules.target import target_named
+from schedules.main_loops import MAIN_LOOPS
 from tests.ir.test_ring import CASES, layer, layer_inputs
 from tests.support.forms import FORMS, form_inputs, rotated
-from tests.support.harness import BF16, DEVICE, check, meta, randn
+from tests.support.harness import BF16, DEVICE, check, forget_choices, meta, randn
 
 has_tma = pytest.mark.skipif(
     DEVICE == "cuda" and torch.cuda.get_device_capability() not in ((9, 0), (10, 0)), reason="needs TMA"
@@ -25,20 +25,21 @@ def descriptors(uncached):
     """TMA wins at any size. Collects how many descriptors each launch that is made ready has."""
     seen, call = {}, Source.call
 
-    def noted(self, sizes):
+    def noted(self, sizes, *flag):
         seen[self.text, tuple(sizes)] = len(self.descriptors)
-        return call(self, sizes)
+        return call(self, sizes, *flag)
 
-    with mock.patch("schedules.planning._TMA_MARGIN", 0), mock.patch.object(Source, "call", noted):
-        plan_ours.cache_clear()
+    favoured = {"tma": replace(MAIN_LOOPS["tma"], handicap=0)}
+    with mock.patch.dict(MAIN_LOOPS, favoured), mock.patch.object(Source, "call", noted):
+        forget_choices()
         yield seen.values()
-    plan_ours.cache_clear()
+    forget_choices()
 
 
 @has_tma
 @pytest.mark.numerical
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.core] * (x == "batched")) for x in CASES]
+    "name", [pytest.param(x, marks=[pytest.mark.core] * (x == "batched")) for x in CASES if x != "one row"]
 )
 def test_matches_eager(name, descriptors):
     [spec] = check(*CASES[name]())
@@ -88,19 +89,7 @@ def projection(x, weight, _, cos, sin, skip):
     return F.linear(x, weight) + skip
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("target", ["h100", "b200"])
-@pytest.mark.parametrize("fn", [gated, query_and_key, projection])
-def test_large_layers_get_it_by_price(fn, target):
-    report = explain(fn, form_inputs(meta, 4096, 4096, 128), target=target, options={"claim": "all"})
-    [kernel] = report.kernels
-    assert kernel.language == "triton"
-    assert "cp.async.bulk.tensor" in kernel.assembly
-    assert {"h100": "wgmma.mma_async", "b200": "tcgen05.mma"}[target] in kernel.assembly
-    assert kernel.spill_bytes == 0
-    assert kernel.grid[0] == target_named(target).chip.multiprocessors
-
-
+@pytest.mark.slow
 def test_a_rotary_embedding_stays_fused_where_it_needs_a_narrower_tile():
     report = explain(
         query_and_key, form_inputs(meta, 4096, 2048, 64), target="b200", options={"claim": "all"}

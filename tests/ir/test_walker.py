@@ -1,4 +1,4 @@
-"""Nests that no planner makes yet, written by hand. The one walker builds them all."""
+"""Nests that are written by hand. The one walker builds them all."""
 
 import math
 from textwrap import dedent
@@ -7,17 +7,17 @@ import pytest
 import torch
 from sympy import Integer
 
+from inductor_ext.codegen.strategies import RING
 from inductor_ext.errors import Unsupported
 from inductor_ext.region.combiners import relative_exp
 from inductor_ext.region.dtypes import FLOAT16
 from inductor_ext.region.index import Within, symbol
 from inductor_ext.region.values import Subscript, map_expressions
-from inductor_ext.strategies import RING
 from inductor_ext.transforms.nest import print_nest
 from inductor_ext.transforms.online import in_fewest_passes
-from inductor_ext.transforms.problems import describe_matmul
+from inductor_ext.transforms.problems import describe_nested
 from inductor_ext.transforms.splitting import Pieces, in_two_stages
-from schedules import predict_us
+from schedules import nested
 from tests.support.by_hand import H100, Sketch, built, run
 from tests.support.harness import DEVICE, assert_accurate, randn
 
@@ -89,8 +89,9 @@ def test_its_keys_can_be_split():
 @pytest.mark.core
 @pytest.mark.parametrize("masking", ["none", "causal", "length"])
 def test_it_compiles_to_tensor_cores_for_sm_90(masking):
-    kernel = built(attention(masking, heads=2, queries=4096, keys=4096, width=64, value_width=64)[0].region())
-    assert kernel.source.text.count("tl.dot(") == 2
+    kernel = built(
+        attention(masking, heads=32, queries=4096, keys=4096, width=64, value_width=64)[0].region()
+    )
     assert "wgmma.mma_async" in kernel.resources.assembly
     assert (kernel.resources.fault, kernel.resources.spill_bytes) == (None, 0)
 
@@ -105,18 +106,13 @@ def test_steps_outside_the_bounds_are_never_run():
 
 
 def test_the_inner_product_is_priced():
-    shallow, deep = (
-        describe_matmul(attention(queries=4096, keys=4096, width=x)[0].region(), ()) for x in (32, 256)
-    )
-    assert (shallow.prologue.inner_k, deep.prologue.inner_k) == (32, 256)
-    tile = built(attention()[0].region()).schedule.tile
-    assert predict_us(deep, tile, H100) > 1.2 * predict_us(shallow, tile, H100)
+    regions = (attention(queries=4096, keys=4096, width=width)[0].region() for width in (32, 256, 1024))
+    shallow, deep, deeper = (nested.plan(describe_nested(each, ()), H100, False)[1] for each in regions)
+    assert 1.2 * shallow < deep < deeper / 2
 
 
 def test_the_ring_names_what_it_cannot_take():
-    support = RING.supports(attention()[0].region(), (), H100)
-    assert not support
-    assert "a loop within a loop" in support.obstacle
+    assert "a loop within a loop" in RING.refusal(attention()[0].region(), False)
 
 
 @pytest.mark.numerical

@@ -1,4 +1,4 @@
-"""Hugging Face's models, unmodified, on the stand-in H100 with default options."""
+"""Hugging Face's models, unmodified, on the virtual H100 with default options."""
 
 import pytest
 
@@ -24,20 +24,14 @@ CASES = [
     for mode in CHECKED[name]
 ]
 
-KNOWN_MISSES = {("Whisper", "training"): {"decoder.layers.0.encoder_attn.q_proj.bias"}}
-"""Gradients that miss the bound on some releases of torch. `docs/models.md` has the figures."""
-
 
 @pytest.mark.parametrize(("architecture", "mode"), CASES)
 def test_a_model_is_accurate_in_fewer_launches_than_inductor(architecture, mode):
     comparison = compare(architecture, mode)
-    known_misses = KNOWN_MISSES.get((architecture, mode), set())
-    assert comparison.inaccurate.keys() <= known_misses
+    assert not comparison.inaccurate
     passes = {launch.backward for launch in comparison.ours if launch.kind == "ours"}
     assert passes == {False, MODES[mode].trains}
     assert len(comparison.ours) < len(comparison.inductors)
     if MODES[mode].trains:
         assert len(comparison.errors) > 1, "no gradient was compared"
         assert 0 < comparison.saved_bytes <= comparison.inductors_saved_bytes
-    if comparison.inaccurate:
-        pytest.xfail(f"known to miss the bound: {comparison.inaccurate}")

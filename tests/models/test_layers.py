@@ -1,4 +1,4 @@
-"""What one more layer costs at SmolLM2-135M's sizes, on the stand-in H100."""
+"""What one more layer costs at SmolLM2-135M's sizes, on the virtual H100."""
 
 import functools
 
@@ -9,8 +9,8 @@ import transformers
 from benchmarks.architectures import randomised
 from inductor_ext import explain
 from inductor_ext.cli.models import Model
-from tests.support import stand_in
 from tests.support.harness import BF16, F16, assert_accurate
+from tests.virtual_gpu import gpu
 
 SIZES = {"vocab_size": 64, "hidden_size": 576, "num_attention_heads": 9, "bos_token_id": 1, "eos_token_id": 2}
 CACHE_SHAPE = (1, 3, 256, 64)
@@ -18,7 +18,9 @@ PROMPT = 5
 
 
 def model_of(config, dtype):
-    return randomised(transformers.AutoModel.from_config(config)).to(dtype).eval().requires_grad_(False)
+    return (
+        randomised(transformers.AutoModel.from_config(config)).to("cuda", dtype).eval().requires_grad_(False)
+    )
 
 
 def llama(layers, dtype):
@@ -30,9 +32,13 @@ def gpt2(layers, dtype):
     return model_of(transformers.GPT2Config(num_hidden_layers=layers, **SIZES), dtype)
 
 
+def tokens(count):
+    return torch.randint(64, (1, count)).cuda()
+
+
 def prefill(build, layers, dtype):
     model = build(layers, dtype)
-    return lambda tokens: model(tokens, use_cache=False).last_hidden_state, torch.randint(64, (1, 128))
+    return lambda ids: model(ids, use_cache=False).last_hidden_state, tokens(128)
 
 
 def decode(layers, dtype=BF16):
@@ -40,30 +46,29 @@ def decode(layers, dtype=BF16):
     torch.manual_seed(0)
     model = llama(layers, BF16).to(dtype)
     cache = transformers.StaticCache(config=model.config, max_cache_len=CACHE_SHAPE[2])
-    model(torch.randint(64, (1, PROMPT)), past_key_values=cache)
+    model(tokens(PROMPT), past_key_values=cache)
     stored = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    return lambda token: model(token, past_key_values=cache).last_hidden_state, torch.tensor([[7]]), stored
+    return lambda token: model(token, past_key_values=cache).last_hidden_state, tokens(1), stored
 
 
 def count_launches(build, layers, claim):
-    fn, tokens, *_ = build(layers)
-    with stand_in.recording() as recorded, stand_in.counting_only(), torch.no_grad():
-        torch.compile(fn, backend="inductor_ext", options={"claim": claim}, fullgraph=True)(tokens)
+    fn, ids, *_ = build(layers)
+    with gpu.recording() as recorded, gpu.counting_only(), torch.no_grad():
+        torch.compile(fn, backend="inductor_ext", options={"claim": claim}, fullgraph=True)(ids)
     return len(recorded.launches)
 
 
 def launches_of_a_layer(build, claim):
     """`build(layers)` gives the function and its tokens."""
-    two, three = (stand_in.call(count_launches, build, layers, claim) for layers in (2, 3))
+    two, three = (gpu.call(count_launches, build, layers, claim) for layers in (2, 3))
     return three - two
 
 
 @pytest.mark.parametrize(
     ("claim", "dtype", "launches"),
-    [("all", BF16, 5), pytest.param("all", F16, 5, marks=pytest.mark.slow), ("faster", BF16, 7)],
+    [("all", BF16, 5), pytest.param("all", F16, 5, marks=pytest.mark.slow), ("faster", BF16, 5)],
 )
 def test_the_launches_of_a_llama_layer(claim, dtype, launches):
-    """By default the output and down projections stay with the library, so no norm folds into them."""
     assert launches_of_a_layer(functools.partial(prefill, llama, dtype=dtype), claim) == launches
 
 
@@ -71,7 +76,7 @@ def test_a_layer_with_layer_norm_and_a_plain_mlp_takes_at_most_seven():
     assert 0 < launches_of_a_layer(functools.partial(prefill, gpt2, dtype=BF16), "faster") <= 7
 
 
-@pytest.mark.parametrize(("claim", "most"), [pytest.param("all", 7, marks=pytest.mark.slow), ("faster", 7)])
+@pytest.mark.parametrize(("claim", "most"), [pytest.param("all", 6, marks=pytest.mark.slow), ("faster", 6)])
 def test_the_launches_of_a_layer_that_decodes_a_token(claim, most):
     assert 0 < launches_of_a_layer(decode, claim) <= most
 
@@ -91,6 +96,7 @@ LARGE = {
 @pytest.mark.parametrize(
     "size", [*(pytest.param(x, marks=pytest.mark.slow) for x in ("1B", "4B", "8B")), "7B"]
 )
+@pytest.mark.slow
 def test_a_large_layer_decodes_in_seven_launches_and_copies_no_keys(size, tmp_path):
     def report(layers):
         kind, sizes = LARGE[size]
@@ -120,14 +126,15 @@ def record_decoding(layers):
             assert (old != new).any(3).nonzero()[:, 2].unique().tolist() == [PROMPT]
         return hidden, [tensor[:, :, PROMPT] for tensor in stored]
 
-    with stand_in.recording() as recorded:
+    with gpu.recording() as recorded:
         recorded.result = stepped(BF16, torch.compile(backend="inductor_ext", fullgraph=True))
     recorded.eager, recorded.exact = stepped(BF16), stepped(torch.float64)
     return recorded
 
 
+@pytest.mark.virtual_gpu
 def test_a_static_cache_is_written_in_place_and_never_copied():
-    recorded = stand_in.call(record_decoding, 3)
+    recorded = record_decoding(3)
     assert_accurate(recorded.result, recorded.eager, recorded.exact)
     outputs = [tensor for each in recorded.launches if each.spec for tensor in each.spec.region.outputs]
     assert [tensor.shape for tensor in outputs if tensor.in_place] == [CACHE_SHAPE] * 6

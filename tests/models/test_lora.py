@@ -41,6 +41,7 @@ def gradients(model, loss_of, tokens):
 
 
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_twenty_steps_follow_eager(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["finetune.py"])
     with launches() as seen:

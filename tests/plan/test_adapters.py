@@ -1,7 +1,5 @@
 """A thin product beside a deep one, as a low-rank adapter has."""
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,7 +75,7 @@ def test_gradients_for_any_number_of_tokens():
     def layer(x, w, down, up):
         return adapted(x, w, F.linear(x.to(down.dtype), down), up)
 
-    def step_of(fn):
+    def cost_of(fn):
         def step(x, w, down, up):
             x, down, up = leaves = [each.detach().requires_grad_() for each in (x, down, up)]
             y = fn(x, w, down, up)
@@ -85,7 +83,7 @@ def test_gradients_for_any_number_of_tokens():
 
         return step
 
-    ours, eager = step_of(compiled(layer, dynamic=None)), step_of(layer)
+    ours, eager = cost_of(compiled(layer, dynamic=None)), cost_of(layer)
     for rows in (37, 130):
         x, w, _, up = operands(rows)
         args = x, w, randn(8, 96, dtype=F32), up
@@ -94,12 +92,8 @@ def test_gradients_for_any_number_of_tokens():
         assert sum(len(spec.region.thin_dots) for spec in seen) == 2
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype"), [pytest.param("h100", F32, marks=pytest.mark.core), ("h100", BF16), ("a100", F32)]
-)
-def test_the_binary_at_a_real_size(target, dtype):
-    args = operands(2048, 4096, 4096, 16, dtype, meta)
-    [kernel] = explain(adapted, args, target=target, options={"claim": "all"}).kernels
-    assert not kernel.spill_bytes
-    assert re.search(r"wgmma" if target == "h100" else r"mma\.sync", kernel.assembly)
+def test_a_float32_adapter_is_not_rounded_to_tf32():
+    args = operands(2048, 4096, 4096, 16, F32, meta)
+    [kernel] = explain(adapted, args, options={"claim": "all"}).kernels
+    assert "wgmma" in kernel.assembly
     assert "tf32" not in kernel.assembly

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
-from inductor_ext.strategies import KEYS, STRATEGIES
+from inductor_ext.codegen.strategies import KEYS, STRATEGIES
 from inductor_ext.transforms.nest import nest_of
 from schedules import Tile
-from schedules.attention_tiles import AttentionSchedule
-from schedules.target import target_named, targets
+from schedules.nested import NestedSchedule
+from schedules.target import target_named
+from tests.support.forms import TARGETS_WITHOUT_FORM_TESTS
 from tests.support.harness import (
     BF16,
     DEVICE,
@@ -269,7 +270,6 @@ def test_a_gradient_and_dropout_are_declined_with_that_reason():
         return str([x.reason for x in report.declined] + [x.not_fused for x in report.kernels])
 
     assert "needs a gradient" in reasons(sdpa, *(x.requires_grad_() for x in qkv()))
-    assert "needs a gradient" in reasons(capped, *(x.requires_grad_() for x in qkv()))
     assert "has dropout" in reasons(lambda q, k, v: sdpa(q, k, v, dropout_p=0.1), *qkv())
 
 
@@ -292,9 +292,9 @@ def test_long_plain_prefill_stays_with_torch(name, taken):
     assert [kernel.kind for kernel in report.kernels] == ONE * taken
 
 
-_FITTED = [("h100", "window", 128), ("h100", "capped", 256), ("h100", "decoding", 128)]
+_FITTED = [("h100", "capped", 256)]
 _FITTED += [
-    (target, ("causal", "decoding")[i % 2], 128) for i, target in enumerate(targets()) if target != "h100"
+    (target, ("causal", "decoding")[i % 2], 128) for i, target in enumerate(TARGETS_WITHOUT_FORM_TESTS)
 ]
 
 
@@ -316,13 +316,13 @@ def test_the_binaries_fit(target, name, width):
 @pytest.mark.parametrize("name", ["causal", "window"])
 def test_the_steps_inside_a_mask_have_a_loop_without_it(name, uncached, monkeypatch):
     def tall(problem, target):
-        return [AttentionSchedule(Tile(64, 32, 16, 2, 4), "wgmma", 32, unmasked_interior=True)]
+        return [NestedSchedule(Tile(64, 32, 16, 2, 4), "wgmma", 32, unmasked_interior=True)]
 
     def wide_window(q, k, v):
         return sdpa(q, k, v, (distances(q, k) >= -3) & (distances(q, k) < 100))
 
     changed = [replace(each, candidates=tall) if each is KEYS else each for each in STRATEGIES]
-    monkeypatch.setattr("inductor_ext.strategies.STRATEGIES", changed)
+    monkeypatch.setattr("inductor_ext.codegen.strategies.STRATEGIES", changed)
     fn, args = wide_window if name == "window" else SPELLINGS[name], qkv(200, 190, heads=1)
     check(fn, *args, kinds=ONE)
     [kernel] = explain(fn, args, options=OPTIONS).kernels

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_ext import explain, pipeline
+from inductor_ext import explain
+from inductor_ext.codegen import pipeline
 from inductor_ext.transforms.specialise import specialise
 from tests.support.harness import BF16, DEVICE, F32, OPTIONS, check, compiled, launches, meta, randn, weight
 from tests.support.wrappers import inductors_kernels
@@ -140,7 +141,6 @@ ONLY_INDUCTOR_AVOIDS_THE_WORK = {
     "picked columns": (lambda x, i: x.float().softmax(-1)[:, i], SQUARE, POSITIONS),
     "gathered": (lambda x, i: x.float().log_softmax(-1).gather(-1, i.expand(4096, 8)), SQUARE, POSITIONS),
     "a diagonal": (lambda x: x.float().log_softmax(-1).diagonal().mean(), SQUARE),
-    "a product's diagonal": (lambda x: (F.linear(x, x).float() * 2).diagonal().exp(), meta(4096, 64)),
     "windows": (lambda x: x.unfold(1, 64, 1).amax(-1), meta(1024, 4096)),
     "computed windows": (lambda x: x.float().unfold(1, 64, 1).amax(-1), meta(1024, 4096)),
     "all pairs": (lambda x, y: (x[:, None] - y).abs().sum(-1), meta(1024, 128), meta(1024, 128)),
@@ -153,4 +153,11 @@ def test_what_inductor_would_not_store_or_reread_is_left_to_it(name):
     report = explain(fn, args)
     assert report.declined
     assert report.totals.moved_bytes <= report.inductors_totals.moved_bytes
+    assert report.totals.predicted_us <= report.inductors_totals.predicted_us
+
+
+def test_of_a_product_whose_diagonal_is_read_only_that_is_computed():
+    x = meta(4096, 64)
+    report = explain(lambda x: (F.linear(x, x).float() * 2).diagonal().exp(), (x,))
+    assert report.kernels and report.totals.moved_bytes < 4 * x.nbytes
     assert report.totals.predicted_us <= report.inductors_totals.predicted_us

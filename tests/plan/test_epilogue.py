@@ -150,3 +150,24 @@ def test_dropout_takes_its_random_numbers_as_an_input():
     assert len(seen) == 1
     assert 0.7 < kept.float().mean() < 0.8
     torch.testing.assert_close(got[kept], (x @ w / 0.75)[kept], atol=4e-3, rtol=2e-3)
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize("rows", [2, 16])
+def test_in_decoding_a_rotary_embedding_of_any_width_needs_one_accumulator(rows):
+    def rotary(x, w, cos, sin):
+        y = F.linear(x, w).view(rows, -1, 96)
+        return y * cos + torch.cat([-y[..., 48:], y[..., :48]], -1) * sin
+
+    [spec] = check(rotary, randn(rows, 64), weight(64, 192).T.contiguous(), *randn(2, rows, 1, 96))
+    assert len(spec.region.dots) == 1
+
+
+@pytest.mark.numerical
+def test_a_rotary_embedding_that_unbinds_its_pairs():
+    def rotary(x, w, cos, sin):
+        a, b = (x @ w).view(5, -1, 8, 2).unbind(-1)
+        return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(2)
+
+    [spec] = check(rotary, randn(5, 64), weight(64, 48), *randn(2, 5, 1, 8))
+    assert spec.region.outputs[0].shape[-1] == 2

@@ -135,25 +135,23 @@ AT_THE_8B_SIZE = {
 
 @pytest.mark.core
 @pytest.mark.parametrize("name", AT_THE_8B_SIZE)
-def test_at_16_rows_it_is_one_pipelined_matmul_by_default(name):
+def test_at_16_rows_it_is_one_matmul_of_wide_loads_by_default(name):
     fn, inputs = AT_THE_8B_SIZE[name]
     with torch.device("meta"):
         report = explain(fn, inputs())
     [kernel] = report.kernels
     assert (report.declined, report.totals.launches, kernel.spill_bytes) == ([], 1, 0)
     assert report.totals.peak_bytes <= 16 * 14336 * 2
-    assert "cp.async" in kernel.assembly
-    assert "ld.global.v4" not in kernel.assembly
+    is_a_gemv = name == "gathered"  # Each row is a product of its own.
+    assert ("cp.async" in kernel.assembly, "ld.global.v4" in kernel.assembly) == (not is_a_gemv, is_a_gemv)
 
 
-@pytest.mark.parametrize("target", [pytest.param("h100", marks=pytest.mark.core), "a100", "b200", "mi300x"])
-def test_a_layer_of_many_tokens_fits(target):
+def test_a_layer_of_many_tokens_fits_on_amd():
     with torch.device("meta"):
         args = served.experts_inputs(2048, 2048, 768, 128, 8)()
-    kernels = explain(served.layer_of_experts, args, target=target, options={"claim": "all"}).kernels
+    kernels = explain(served.layer_of_experts, args, target="mi300x", options={"claim": "all"}).kernels
     assert [kernel.kind for kernel in kernels[:2]] == ["matmul"] * 2
     assert not any(kernel.spill_bytes for kernel in kernels)
-    assert ("wgmma" in kernels[0].assembly) == (target == "h100")
 
 
 def test_picked_4_bit_experts_are_loaded_once_and_in_vectors():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from inductor_ext import explain
 from inductor_ext.measure import served
+from schedules.matmul import PROMOTED_DEPTH
 from tests.plan.formats import E4M3, E5M2, fp8, scales
 from tests.support.harness import (
     BF16,
@@ -21,6 +22,7 @@ from tests.support.harness import (
     launches,
     randn,
 )
+from tests.virtual_gpu import gpu
 
 pytestmark = pytest.mark.numerical
 
@@ -129,6 +131,32 @@ def test_a_large_product_uses_fp8_instructions(target, instruction):
     assert re.search(instruction, kernel.assembly)
     assert not kernel.spill_bytes
     assert f"max_num_imprecise_acc={kernel.schedule.tile.block_k}" in kernel.source
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("target", "rows"), [("rtx4090", 16), ("rtx4090", 2048), ("rtx5090", 2048)])
+@pytest.mark.parametrize("fn", [served.fp8_product, served.fast_fp8_product], ids=["promoted", "fast"])
+def test_mma_sync_moves_its_sum_to_float32_at_each_step(fn, target, rows):
+    """Triton's `max_num_imprecise_acc` does that only for Hopper's wgmma."""
+    with torch.device("meta"):
+        args = served.fp8_product_inputs(rows, 4096, 4096)()
+    [kernel] = explain(fn, args, target=target, options={"claim": "all"}).kernels
+    [loop] = (block for block in kernel.assembly.split("\n$L__BB") if "mma.sync" in block)
+    loop, tile = loop[: loop.rindex("bra")], kernel.schedule.tile
+    additions = len(re.findall(r"add(?:\.rn)?\.f32\s", loop)) + 2 * len(re.findall(r"add\S*f32x2", loop))
+    for_each_thread = tile.block_m * tile.block_n // (32 * tile.warps)
+    assert additions == (for_each_thread if fn is served.fp8_product else 0)
+    assert tile.block_k <= PROMOTED_DEPTH or fn is served.fast_fp8_product
+
+
+@pytest.mark.virtual_gpu("rtx4090")
+def test_the_promoted_product_is_right_on_ada():
+    def build():
+        return served.fp8_product, [x.cuda() for x in served.fp8_product_inputs(70, 160, 528)()]
+
+    ran = gpu.run(build, options={"claim": "all"})
+    assert [launch.kind for launch in ran.launches] == ["ours"]
+    assert_accurate(ran.result, ran.eager, ran.exact)
 
 
 def test_a_target_without_fp8_instructions_declines():

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 from inductor_ext import explain
 from tests.plan.losses import LOSSES, flat_loss, log_probabilities, wide
-from tests.support import stand_in
 from tests.support.harness import (
     BF16,
     DEVICE,
@@ -19,6 +18,7 @@ from tests.support.harness import (
     meta,
     randn,
 )
+from tests.virtual_gpu import gpu
 
 pytestmark = pytest.mark.numerical
 
@@ -137,6 +137,7 @@ def test_training_with_saved_logits(name):
     assert assert_trains(LOSSES[name], compiled(LOSSES[name]), inputs())
 
 
+@pytest.mark.slow
 def test_pieces_serve_any_number_of_tokens_and_a_batch_that_is_all_ignored():
     def loss(x, w, labels):
         return flat_loss(F.linear(x, w)[:, :-1], labels[:, 1:])
@@ -203,19 +204,19 @@ def test_the_peak_at_a_real_size(name, mode, chunk_loss, most):
 
 def small_step():
     x, w = randn(2, 1024, 32, dtype=BF16).requires_grad_(), randn(4096, 32, dtype=BF16)
-    labels = torch.zeros(2, 1024, dtype=torch.int64)
+    labels = x.new_zeros(2, 1024, dtype=torch.int64)
     return lambda: LOSSES["plain"](x, w, labels).backward()
 
 
-def peak_on_the_stand_in(options):
-    with stand_in.recording() as recorded, stand_in.counting_only():
+def peak_on_the_virtual_gpu(options):
+    with gpu.recording() as recorded, gpu.counting_only():
         torch.compile(small_step(), backend="inductor_ext", options=options)()
     return recorded.peak_bytes
 
 
 @pytest.mark.parametrize(("options", "most"), [({}, 1.1), ({"chunk_loss": True}, 0.2)])
-def test_the_stand_ins_allocations_agree(options, most):
-    peak_bytes = stand_in.call(peak_on_the_stand_in, options)
+def test_the_virtual_gpus_allocations_agree(options, most):
+    peak_bytes = gpu.call(peak_on_the_virtual_gpu, options)
     assert peak_bytes <= most * 2 * 2048 * 4096
     assert explain(small_step(), (), options=options).totals.peak_bytes == pytest.approx(peak_bytes, rel=0.05)
 

@@ -138,7 +138,7 @@ def test_every_fp8_number_is_converted_both_ways(dtype, target):
     )
 
 
-@pytest.mark.parametrize("target", ["a100", "b200", "rtx4090", "rtx5090", "mi300x"])
+@pytest.mark.parametrize("target", ["rtx4090", "rtx5090", "mi300x"])
 def test_it_fits_on_the_other_targets(target):
     for name in ("e4m3 by block", "bytes, low first"):
         args = meta(16, 4096, dtype=BF16), *stored(name, 14336, 4096, "meta")

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
-from inductor_ext.plan.matmuls import claims
+from inductor_ext.plan.proposals import matmuls
 from schedules import Matmul
 from schedules.planning import Plan, Unfused, plan_library, plan_ours
 from schedules.target import target_named
-from tests.support.harness import check, meta, randn, weight
+from tests.support.harness import check, declining_everything, meta, randn, weight, without_chains
 
 H100 = target_named("h100")
 ALL = {"claim": "all"}
@@ -72,6 +72,7 @@ def test_siblings_share_a_copy():
 
 
 @pytest.mark.numerical
+@without_chains()
 def test_an_intermediate_is_written_aligned_instead_of_copied():
     def mlp(x, up, down):
         return F.relu(x @ up) @ down
@@ -94,8 +95,8 @@ def always_padding_for_the_library():
         return plan_library(replace(problem, **grown), Unfused(), target)
 
     with (
-        mock.patch.object(claims, "plan_library", as_if_large),
-        mock.patch("inductor_ext.plan.matmuls.choices.worth_taking", lambda *plans: False),
+        mock.patch.object(matmuls, "plan_library", as_if_large),
+        declining_everything(),
     ):
         yield
 
@@ -115,6 +116,14 @@ class TestPaddingNeverLeaks:
             for shape in [(37, 21, 67), (9, 40, 130)][: 1 + dynamic]:
                 args = operands(transposed, *shape)
                 check(lambda a, b: (a @ b).exp(), *args, kinds=["copy", "copy", "matmul"], dynamic=dynamic)
+
+    def test_where_the_copy_has_other_sizes_than_the_product(self, transposed, dynamic):
+        def fn(a, b):
+            return a @ (b.flatten(1).mT if transposed else b.flatten(0, 1))
+
+        a, b = randn(9, 35), randn(12, 5, 7) if transposed else randn(5, 7, 12)
+        with always_copying():
+            check(fn, a, b, kinds=["copy", "copy", "matmul"], dynamic=dynamic)
 
     def test_from_the_library(self, transposed, dynamic):
         def fn(a, b, c):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
-from inductor_ext.inductor.tracing import trace
+from inductor_ext.dry_run.tracing import trace
 from tests.support.by_hand import H100
 from tests.support.harness import (
     DEVICE,
@@ -203,7 +203,7 @@ def test_a_target_out_of_range_is_an_error():
         (lambda x: x.sum(-1), 4, "unrolls a reduction of 4"),
         (lambda x: F.dropout(x.softmax(-1)), 512, "inductor_random"),
         (lambda x: x.softmax(-1).to(torch.float8_e4m3fnuz), 512, "convert_element_type"),
-        (lambda x: x.copy_(x.softmax(-1)), 512, "copy_"),
+        (lambda x: x[:, :256].copy_(x.softmax(-1)[:, 256:]), 512, "scatter"),
         (lambda x: torch.cat([x.softmax(-1), x]), 512, "cat"),
         (lambda x: x.repeat(1, 2).sum(-1), 512, "repeat"),
     ],
@@ -231,7 +231,7 @@ def test_many_reductions_of_one_tensor_make_kernels_of_a_bounded_size():
     """Triton's time grows with the square of a kernel's size, so the whole then grows with the work."""
 
     def outputs(count):
-        with mock.patch("inductor_ext.pipeline.build_all", return_value={}):
+        with mock.patch("inductor_ext.codegen.pipeline.build_all", return_value={}):
             traced = trace(lambda x: [(x + i).amax(-1) for i in range(count)], (meta(64, 256),), {}, H100, {})
         return [len(each.spec.region.outputs) for each in traced.launches]
 

@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from tests.support.harness import assert_accurate, check, compiled, in_float64, launches, randn, weight
+from tests.support.harness import (
+    assert_accurate,
+    check,
+    compiled,
+    in_float64,
+    launches,
+    randn,
+    weight,
+    without_chains,
+)
 
 
 def one_product(x, y, w, v):
@@ -16,6 +25,7 @@ def two_siblings(x, y, w, v):
 
 
 @pytest.mark.parametrize(("fn", "outputs"), [(one_product, [1, 1, 1]), (two_siblings, [1, 2, 1])])
+@without_chains()
 def test_a_product_is_not_stored_for_its_size_alone(fn, outputs):
     args = randn(31, 10, 10).transpose(0, 1), randn(10, 31, std=0.25), weight(10, 96), weight(96, 32)
     specs = check(fn, *args, kinds=["matmul"] * 3, dynamic=True)

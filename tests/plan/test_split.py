@@ -20,7 +20,7 @@ TWO_STAGES = ("matmul", "reduction")
 def always_split(uncached):
     """Splits pay only at sizes that take long to simulate."""
 
-    def plan(problem, target, may_copy, may_split, main_loops):
+    def plan(problem, target, may_copy, may_split, *main_loops):
         return replace(plan_ours(problem, target), splits=3 if may_split else 1)
 
     with mock.patch("inductor_ext.plan.pricing.plan_ours", plan):

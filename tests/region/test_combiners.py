@@ -84,5 +84,5 @@ def test_against_eager(dtype, length):
     if dtype.is_floating_point:
         got, also_used = run(rounded_ops, x)
         assert_accurate(got, rounded_ops(x), in_float64(rounded_ops, (x,)))
-        # Inductor's decompositions spell `all` with `any`.
-        assert length < 2 or used | also_used >= COMBINERS.keys() - {"all"}
+        # Inductor's decompositions spell `all` with `any`, and only a head's loss sums from the peak.
+        assert length < 2 or used | also_used >= COMBINERS.keys() - {"all", "sum_from_peak", "draw"}

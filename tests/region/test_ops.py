@@ -45,6 +45,8 @@ def floats(x, y):
         *powers,
         fused,
         2**x,
+        torch.ldexp(x, y.nan_to_num(-130, 128, -3).int()),
+        torch.ldexp(x, y),
         torch.copysign(x, x.new_full((), -0.0)),
     ]
 
@@ -84,6 +86,13 @@ CASES = {
     "int64": (integers, INTEGERS, torch.int64),
     "bool": (booleans, [0, 1] * 8, torch.bool),
 }
+
+
+@pytest.fixture(autouse=True)
+def twenty_ops_to_a_kernel(uncached, monkeypatch):
+    """A thread holds few elements of so small a tile, so it compiles quickly whatever it calls."""
+    for module in ("codegen.strategies", "plan.growth.fusion"):
+        monkeypatch.setattr(f"inductor_ext.{module}.MOST_INLINED", INF)
 
 
 def run(name):

@@ -101,7 +101,9 @@ def test_a_backward_pass_is_reported_when_it_is_called(device):
 
 
 def test_attention_on_meta_tensors_stays_whole():
-    report = explain(F.scaled_dot_product_attention, [meta(1, 4, 64, 32) for _ in range(3)])
+    report = explain(
+        F.scaled_dot_product_attention, [meta(1, 4, 64, 32) for _ in range(3)], options={"claim": "all"}
+    )
     assert [kernel.kind for kernel in report.kernels] == ["attention"]
     assert report.inductors_totals.launches == 1
 

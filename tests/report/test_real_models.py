@@ -12,7 +12,7 @@ from benchmarks.architectures import ARCHITECTURES, decoder
 from inductor_ext import explain
 from inductor_ext.cli import llama
 from schedules.matmul import MatmulSchedule, Tile
-from tests.support.harness import BF16, F32, meta, pointers_with
+from tests.support.harness import BF16, F32, meta, pointers_with, without_chains
 
 ALL = {"claim": "all"}
 TOKENS = meta(1, 16, dtype=torch.int64)
@@ -43,6 +43,7 @@ def test_a_checkpointed_model_shows_its_layers():
         assert any("leaves part of this call to eager" in note for note in report.notes)
 
 
+@without_chains()
 def test_a_checkpointed_function_that_compiles_shows_what_it_recomputes():
     weight = meta(64, 64).requires_grad_()
 
@@ -58,6 +59,7 @@ def test_a_checkpointed_function_that_compiles_shows_what_it_recomputes():
 
 
 @pytest.mark.core
+@without_chains()
 def test_a_checkpointed_function_may_draw_random_numbers():
     weight = meta(64, 64).requires_grad_()
 
@@ -129,7 +131,7 @@ def test_dynamic_sizes_are_priced_as_they_are_given():
 
 def test_layers_are_grouped_by_path_and_declines_ranked():
     model = llama.build(replace(llama.SIZES["135m"], layers=3), "meta")
-    report = explain(model, (meta(1, 128, dtype=torch.int64),))
+    report = explain(model, (meta(1, 128, dtype=torch.int64),), options={"dependent_launch": False})
     assert "layers.2.ffn.down" in [each.module for each in report.declined]
     text = str(report)
     assert text.index("128x576, 576x49152") < text.index("3 x aten.mm.default  float16 128x1536, 1536x576")

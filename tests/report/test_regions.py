@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_ext.inductor.tracing import trace
+from inductor_ext.dry_run.tracing import trace
 from inductor_ext.region.printer import print_region
 from inductor_ext.report.work import Work, work_of
 from inductor_ext.transforms.nest import print_nest
@@ -19,7 +19,7 @@ X, W, ROW = meta(32, 64), meta(64, 128), meta(128)
 
 
 def specs(fn, *args):
-    with mock.patch("inductor_ext.pipeline.build_all", return_value={}):
+    with mock.patch("inductor_ext.codegen.pipeline.build_all", return_value={}):
         return [each.spec for each in trace(fn, args, {}, target_named("h100"), {"claim": "all"}).launches]
 
 

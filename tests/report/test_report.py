@@ -10,7 +10,7 @@ from inductor_ext import explain
 from inductor_ext.report import roofline
 from inductor_ext.report.report import Report
 from schedules.target import target_named
-from tests.support.harness import meta
+from tests.support.harness import meta, without_chains
 
 
 def model(x, w, wide):
@@ -21,6 +21,7 @@ def model(x, w, wide):
 
 
 @pytest.fixture(scope="module")
+@without_chains()
 def report():
     return explain(model, (meta(128, 64), meta(64, 64), meta(8, 8, dtype=torch.float64)))
 
@@ -41,7 +42,7 @@ class Page(HTMLParser):
 
 def test_the_table_gives_each_kernel_and_reason_once(report):
     text, kernel = str(report), report.kernels[0]
-    [row] = [line.split() for line in text.splitlines() if kernel.name in line]
+    [row] = [line.split() for line in text.splitlines() if line.startswith(kernel.name)]
     assert row[1:5] == ["3", f"{kernel.predicted_us:.1f}", f"{kernel.inductors_us:.1f}", kernel.bound]
     assert text.count(report.declined[0].reason) == 1
     assert "3 x aten.mm.default  float64 8x8, 8x8" in text

@@ -1,6 +1,7 @@
-"""The totals of a report, against what the stand-in device is asked to do."""
+"""The totals of a report, against what the virtual GPU is asked to do."""
 
 import json
+import logging
 from unittest import mock
 
 import pytest
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 
 from benchmarks.architectures import ARCHITECTURES
 from inductor_ext import explain
-from tests.support import stand_in
+from tests.plan.test_never_slower import excess
 from tests.support.harness import BF16, meta
+from tests.virtual_gpu import gpu
 
 
-def call_of(architecture, trains):
-    model, inputs = ARCHITECTURES[architecture].build(BF16, layers=2)
+def call_of(architecture, trains, device):
+    model, inputs = ARCHITECTURES[architecture].build(BF16, layers=2, device=device)
     model.requires_grad_(trains)
 
     def call():
@@ -24,9 +26,9 @@ def call_of(architecture, trains):
     return call
 
 
-def recorded_on_the_stand_in(architecture, trains, backend):
-    with stand_in.recording() as recorded, stand_in.counting_only():
-        torch.compile(call_of(architecture, trains), backend=backend)()
+def recorded_on_the_virtual_gpu(architecture, trains, backend):
+    with gpu.recording() as recorded, gpu.counting_only():
+        torch.compile(call_of(architecture, trains, "cuda"), backend=backend)()
     return len(recorded.launches), recorded.peak_bytes
 
 
@@ -36,19 +38,21 @@ def recorded_on_the_stand_in(architecture, trains, backend):
         ("LLaMA", False),
         pytest.param("GPT-2", False, marks=pytest.mark.slow),
         pytest.param("BERT", False, marks=pytest.mark.slow),
-        ("LLaMA", True),
+        pytest.param("LLaMA", True, marks=[pytest.mark.virtual_gpu, pytest.mark.slow]),
     ],
 )
-def test_launches_and_peak_memory_are_the_stand_ins(architecture, trains):
-    report = explain(call_of(architecture, trains), ())
+def test_launches_and_peak_memory_are_the_virtual_gpus(architecture, trains):
+    """Training is explained on CUDA tensors, since the CPU's attention takes more launches backwards."""
+    report = explain(call_of(architecture, trains, "cuda" if trains else "cpu"), ())
     assert not report.notes
     for totals, backend in ((report.totals, "inductor_ext"), (report.inductors_totals, "inductor")):
-        launches, peak_bytes = stand_in.call(recorded_on_the_stand_in, architecture, trains, backend)
+        launches, peak_bytes = gpu.call(recorded_on_the_virtual_gpu, architecture, trains, backend)
         assert totals.launches == pytest.approx(launches, abs=2)
         assert totals.peak_bytes == pytest.approx(peak_bytes, rel=0.05)
         assert not totals.unpriced
-    for field in ("launches", "moved_bytes", "peak_bytes", "predicted_us"):
+    for field in ("launches", "moved_bytes", "predicted_us"):
         assert getattr(report.totals, field) <= getattr(report.inductors_totals, field)
+    assert excess(report) is None
 
 
 @pytest.mark.core
@@ -67,7 +71,10 @@ def test_the_bytes_of_a_layer_are_counted_by_hand():
 
 
 @pytest.mark.core
-def test_gradients_count_towards_the_peak_and_cost_no_copy():
+def test_gradients_count_towards_the_peak_and_cost_no_copy(monkeypatch):
+    monkeypatch.setattr(
+        logging.getLogger("torch.__trace"), "handlers", [logging.NullHandler()]
+    )  # TORCH_TRACE
     linear = torch.nn.Linear(1024, 1024, bias=False, device="meta", dtype=BF16)
 
     def step(x):

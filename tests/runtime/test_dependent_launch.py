@@ -9,10 +9,13 @@ import pytest
 import torch.nn.functional as F
 
 import inductor_ext
-from inductor_ext import explain, pipeline
+from inductor_ext import explain
+from inductor_ext.codegen import pipeline
 from inductor_ext.runtime.hazards import RUNS_AHEAD
 from inductor_ext.runtime.resources import read_resources
 from inductor_ext.runtime.toolchain import compile_source, cubin_of, sass_of
+from schedules.chain import gains_from_dependent_launch
+from schedules.target import target_named
 from tests.ir.test_tma import gated, projection, query_and_key
 from tests.support.by_hand import H100
 from tests.support.forms import form_inputs
@@ -78,7 +81,7 @@ def waiting_in_one_block(text):
     "edit", [without_its_wait, waiting_in_the_loop, waiting_after_the_loop, waiting_in_one_block]
 )
 def test_the_check_rejects_a_load_above_the_wait(edit):
-    [kernel] = explain(F.linear, (meta(2, 1024), meta(1024, 1024)), options=ALL).kernels
+    [kernel] = explain(F.linear, (meta(4, 1024), meta(1024, 1024)), options=ALL).kernels
     source, _ = kernel._launch
     assert read_resources(compile_source(source, H100.chip)).fault is None
     edited = read_resources(compile_source(replace(source, text=edit(source.text)), H100.chip))
@@ -108,3 +111,20 @@ def test_a_binary_that_runs_ahead_is_built_again_as_a_plain_launch():
         [kernel] = explain(lambda x: x.sum(-1), (meta(24, 520),)).kernels
     pipeline._resources.cache_clear()
     assert "gdc_wait" not in kernel.source
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (F.linear, [(512, 512), (1024, 512)]),
+        (F.linear, [(4096, 512), (4096, 512)]),
+        (lambda x, w, v: F.silu(F.linear(x, w)) * F.linear(x, v), [(512, 512), (1024, 512), (1024, 512)]),
+    ],
+    ids=["pointers", "tma", "gated"],
+)
+def test_no_kernel_takes_tensor_memory_ahead_of_its_wait(fn, shapes):
+    [kernel] = explain(fn, [meta(*shape) for shape in shapes], target="b200", options=ALL).kernels
+    assert gains_from_dependent_launch(kernel.predicted_us, target_named("b200"))
+    assert "tcgen05.alloc" in kernel.assembly
+    assert not kernel._launch[0].dependent

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 import triton
 from triton.backends.nvidia import compiler as nvidia
 
-from inductor_ext import explain, pipeline
+from inductor_ext import explain
+from inductor_ext.codegen import pipeline
+from inductor_ext.codegen.strategies import POINTERS
 from inductor_ext.emit.source import Parameter, Source
 from inductor_ext.runtime import hazards
 from inductor_ext.runtime.resources import read_resources
 from inductor_ext.runtime.toolchain import compile_source
-from inductor_ext.strategies import POINTERS
 from schedules.target import target_named
 from tests.support.harness import BF16, DEVICE, OPTIONS, check, compiled, meta, pointers_with, randn, weight
 

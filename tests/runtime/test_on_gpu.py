@@ -1,4 +1,4 @@
-"""What only hardware shows."""
+"""What a GPU shows and the simulator cannot. Without one, these run on the virtual GPU."""
 
 import pytest
 import torch
@@ -6,8 +6,11 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 from tests.support.harness import assert_accurate, compiled, in_float64, launches, randn, weight
+from tests.virtual_gpu import gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.numerical]
+
+ON_HARDWARE = torch.cuda.is_available() and not gpu.target_here()
 
 
 def layer(x, w, b, skip):
@@ -22,6 +25,7 @@ def assert_layer_accurate(got, args):
     assert_accurate(got, layer(*args), in_float64(layer, args))
 
 
+@pytest.mark.skipif(not ON_HARDWARE, reason="these would take the virtual GPU minutes")
 @pytest.mark.parametrize(("m", "n", "k"), [(4096, 4096, 4096), (2047, 3073, 4095), (2048, 50257, 768)])
 def test_large_shapes(m, n, k):
     args = inputs(m, n, k)

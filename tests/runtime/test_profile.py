@@ -1,3 +1,4 @@
+import ast
 import json
 import warnings
 from dataclasses import replace
@@ -8,10 +9,14 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain, inductor_config
+from inductor_ext.calibrate.forms import FORMS
+from inductor_ext.codegen import traits
+from inductor_ext.codegen.strategies import STRATEGIES
+from inductor_ext.dry_run import fake_gpu
 from inductor_ext.errors import ProfileWarning
-from inductor_ext.inductor import pretence
 from inductor_ext.runtime import profile
 from inductor_ext.runtime.devices import gpu_target, named_target
+from inductor_ext.runtime.traits import TRAITS
 from schedules.target import target_named
 from tests.support.harness import check, meta, randn, weight
 
@@ -36,8 +41,8 @@ def barring(*traits):
 
 
 def on_the_gpu():
-    with pretence.believing_in(replace(target_named("h100").chip, name=GPU)):
-        return gpu_target(pretence.CUDA)
+    with fake_gpu.believing_in(replace(target_named("h100").chip, name=GPU)):
+        return gpu_target(fake_gpu.CUDA)
 
 
 def test_format_1_is_read_whole(save):
@@ -73,6 +78,7 @@ def test_a_file_saved_by_an_editor_with_a_bom_reads_alike(save):
         ({"format": 2}, "the newer format 2"),
         ({"constants": {"launch_us": -1}}, "launch_us: should be greater than 0"),
         ({"constants": {"lunch_us": 1}}, "did you mean launch_us"),
+        (barring("peled"), "'peled' is no trait; did you mean 'peeled'"),
         ({"trusted": ["rings"]}, "trusted.0"),
         ({"machine": {"gpu": "NVIDIA A100"}}, "made for gpu NVIDIA A100, not NVIDIA H100"),
         ({"machine": {"driver": "1.0"}}, "made for driver 1.0"),
@@ -86,6 +92,24 @@ def test_one_that_cannot_be_used_gives_one_warning_and_the_defaults(save, change
     [warning] = (each for each in caught if each.category is ProfileWarning)
     assert cause in str(warning.message)
     assert targets[0].rates == target_named("h100").rates
+
+
+def test_a_profile_that_is_named_and_missing_gives_a_warning(save):
+    with pytest.warns(ProfileWarning, match="that INDUCTOR_EXT_PROFILE names does not exist"):
+        assert named_target("h100").calibration is None
+
+
+def test_a_profile_of_another_edition_of_the_gpu_is_not_the_targets(save):
+    save(machine={"gpu": "NVIDIA H100 PCIe"})
+    with pytest.warns(ProfileWarning, match="made for gpu NVIDIA H100 PCIe"):
+        assert named_target("h100").calibration is None
+
+
+def test_a_profile_may_name_every_trait():
+    source = ast.parse(Path(traits.__file__).read_text())
+    keys = (key for node in ast.walk(source) if isinstance(node, ast.Dict) for key in node.keys)
+    named = {key.value for key in keys if isinstance(getattr(key, "value", None), str)}
+    assert named | {x for form in FORMS for x in form.traits} | {x.name for x in STRATEGIES} <= TRAITS
 
 
 def test_it_is_part_of_the_cache_key(save):

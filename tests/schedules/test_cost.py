@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from schedules import Matmul, Tile, predict_us
-from schedules.cost import dram_us, estimate, streaming_us
+from schedules.cost import estimate
 from schedules.fitting import deduce
 from schedules.matmul import Epilogue, instructions_for
 from schedules.target import target_for, target_named, targets
+from schedules.times import dram_us, streaming_us
 
 H100 = target_named("h100")
 TILE = Tile(128, 128, 64, 3, 4)

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from schedules import Matmul, fitting, footprint, planning
+from schedules.margins import FUSED
 from schedules.matmul import Prologue
-from schedules.planning import Plan, plan_ours, worth_taking
+from schedules.planning import plan_ours
 from schedules.target import target_named, targets
 
 
@@ -58,14 +59,14 @@ def test_a_long_k_is_split_only_when_the_output_is_small():
 def test_an_unfitted_target_needs_a_wider_margin():
     fitted = target_named("h100")
     unfitted = replace(fitted, fitted=False)
-    assert worth_taking(Plan(85), 100, True, fitted)
-    assert not worth_taking(Plan(85), 100, True, unfitted)
-    assert worth_taking(Plan(75), 100, True, unfitted)
+    assert FUSED["compute"].allowed_us(100, fitted) >= 85
+    assert FUSED["compute"].allowed_us(100, unfitted) < 85
+    assert FUSED["compute"].allowed_us(100, unfitted) >= 75
 
 
 def test_the_margin_follows_how_far_the_library_has_beaten_its_prediction():
     h100 = target_named("h100")
     steady, erratic = (replace(h100, rates=replace(h100.rates, library_lead_share=x)) for x in (0.02, 0.2))
-    assert worth_taking(Plan(85), 100, True, steady)
-    assert not worth_taking(Plan(85), 100, True, erratic)
-    assert worth_taking(Plan(85, bound="memory"), 100, True, erratic)
+    assert FUSED["compute"].allowed_us(100, steady) >= 85
+    assert FUSED["compute"].allowed_us(100, erratic) < 85
+    assert FUSED["memory"].allowed_us(100, erratic) >= 85

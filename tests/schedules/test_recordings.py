@@ -7,11 +7,12 @@ import pytest
 
 from benchmarks.fitting.timings import read
 from schedules import predict_us
-from schedules.cost import streaming_us
 from schedules.fitting import deduce
+from schedules.margins import FUSED
 from schedules.matmul import Epilogue
-from schedules.planning import Unfused, plan_library, plan_ours, worth_taking
+from schedules.planning import Unfused, plan_library, plan_ours
 from schedules.target import target_named
+from schedules.times import streaming_us
 from tests.support.recordings import LARGE_WEIGHTS, RECORDED_TARGETS, SAMPLE
 
 RECORDED = read([SAMPLE])
@@ -60,7 +61,7 @@ def test_no_plan_that_is_taken_loses_to_the_recorded_library(products):
         pointwise = Unfused(1, (products + 1) * 2 * bare.product_elements)
         inductors_us = products * plan_library(bare, Unfused(), H100).predicted_us + pointwise.us(H100)
         ours = plan_ours(fused, H100, may_split=True)
-        if worth_taking(ours, inductors_us, True, H100):
+        if ours.predicted_us <= FUSED[ours.bound].allowed_us(inductors_us, H100):
             taken += 1
             recorded_us = products * timing.us + 2 + pointwise.moved_bytes / 2.9e6
             assert recorded_us / ours.predicted_us >= 0.97, bare

@@ -66,5 +66,5 @@ def test_an_unaligned_product_is_held_to_the_aligned_one_so_its_gain_survives():
 
 
 def test_an_unknown_main_loop_is_refused():
-    with pytest.raises(ValueError, match="the main loops are pointers, tma, ring"):
+    with pytest.raises(ValueError, match="the main loops are pointers, gemv, tma, ring"):
         predict_us(linear(8), TILE, H100, main_loop="tmem")

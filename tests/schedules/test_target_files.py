@@ -1,14 +1,12 @@
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import schedules
 from schedules import Matmul, predict_us
-from schedules.loading.files import DIGESTS, TargetFileError, write_digests
+from schedules.loading.files import TargetFileError
 from schedules.planning import plan_ours
 from schedules.target import target_named, targets, targets_in
 
@@ -23,28 +21,6 @@ def folder(tmp_path):
     return shutil.copytree(SHIPPED, tmp_path / "targets")
 
 
-def test_the_shipped_files_are_valid_and_listed_as_such(folder):
-    write_digests(folder)
-    advice = f"in schedules/targets, run: sha256sum *.toml > {DIGESTS}"
-    assert (SHIPPED / DIGESTS).read_text() == (folder / DIGESTS).read_text(), advice
-
-
-def test_the_shipped_files_load_without_the_libraries_that_check_and_fit_them():
-    code = (
-        "import sys, schedules.target; schedules.target.targets();"
-        "assert not {'pydantic', 'scipy', 'tomlkit', 'numpy'} & sys.modules.keys()"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=SHIPPED.parent.parent)
-
-
-def test_without_pydantic_a_new_file_is_refused_by_name(folder, monkeypatch):
-    monkeypatch.delitem(sys.modules, "schedules.loading.validation", raising=False)
-    monkeypatch.setitem(sys.modules, "pydantic", None)
-    (folder / "mine.toml").write_text(MINE)
-    with pytest.raises(TargetFileError, match=r"mine\.toml: .* needs pydantic"):
-        targets_in(folder)
-
-
 def test_only_toml_files_are_read(folder):
     for name in (".DS_Store", "._h100.toml", ".#h100.toml", "h100.toml~", "h100.toml.bak"):
         (folder / name).write_bytes(b"\x00\xff")
@@ -53,7 +29,7 @@ def test_only_toml_files_are_read(folder):
 
 
 def test_a_file_from_a_windows_editor_loads(folder):
-    (folder / "mine.toml").write_text(MINE, encoding="utf-8-sig", newline="\r\n")
+    (folder / "MINE.TOML").write_text(MINE, encoding="utf-8-sig", newline="\r\n")
     assert targets_in(folder)["mine"].rates == target_named("rtx4090").rates
 
 
@@ -71,13 +47,16 @@ def test_a_file_from_a_windows_editor_loads(folder):
         ("multiprocessors = 128", "multiprocessors = true", "chip.multiprocessors: should be a valid int"),
         ("multiprocessors = 128", "", "chip.multiprocessors: is missing"),
         ("= 102400", "= 1024", "chip.shared_bytes_per_multiprocessor: should be at least"),
-        ("= 65536", "= 64", "chip.registers_per_multiprocessor: should be at least 32768"),
+        ("= 65536", "= 64", "chip.registers_per_multiprocessor: should be greater than or equal to 32768"),
         ("warp_size = 32", "warp_size = 33", "chip.warp_size: should be 32 or 64"),
         ('"cuda"', '"metal"', "chip.backend: should be 'cuda' or 'hip'"),
         ('"89"', '"sm_89"', "chip.arch: should be an architecture of cuda"),
         ("tflops = 165", "tflops = 0", "instructions[0].tflops: should be greater than 0"),
         ("[16, 8, 8]", "[16, 8]", "instructions[1].shape[2]: is missing"),
         ('"tf32"', '"fp19"', "instructions[1].dtypes: should list some of"),
+        ("dram_gb_per_s = 1008", "dram_gb_per_s = 1.008", "rates.dram_gb_per_s: should be greater than or"),
+        ("= 101376", "= 99", "chip.shared_bytes_per_block: should be greater than or equal to 16384"),
+        ('"mma.sync"', '"wgma"', "instructions[0].name: should be 'fma', 'mma.sync', 'wgmma'"),
         ("[chip]", "[chip", "is not valid TOML"),
         ('borrows = "a100"', "", "rates.launch_us: is missing"),
         ('borrows = "a100"', 'borrows = "a101"', "borrows: unknown target 'a101'"),

@@ -1,11 +1,10 @@
 """Write a region by hand, and run it as the backend would."""
 
-from dataclasses import replace
-
 import torch
 from sympy import Integer
 
-from inductor_ext import pipeline
+from inductor_ext.codegen import pipeline
+from inductor_ext.codegen.strategies import scheduled
 from inductor_ext.kernel import Kernel
 from inductor_ext.options import Options
 from inductor_ext.region import op
@@ -15,7 +14,7 @@ from inductor_ext.region.region import Axis, Region, Tensor
 from inductor_ext.region.scalars import Scalars
 from inductor_ext.region.values import Dot, Load, Reduce, Store
 from inductor_ext.runtime.devices import chip_of
-from schedules.target import target_named
+from schedules.target import target_for, target_named
 from tests.support.harness import DEVICE, F32
 
 H100 = target_named("h100")
@@ -57,11 +56,11 @@ class Sketch(Scalars):
     def region(self, kind="matmul"):
         axes = tuple(Axis(*each) for each in self.space.extents.items())
         program = map(tuple, (self._inputs, self._outputs, self.values, self._stores))
-        return Region(kind, axes, self.axes[0], 0, *program)
+        return Region(kind, axes, self.axes[0], 0, *program, whole_rows=kind == "reduction")
 
 
-def spec_of(region, **options):
-    return op.Spec(region, H100.chip, (), Options(**options), "pointers")
+def spec_of(region, target=H100, **options):
+    return scheduled(region, (), target, Options(**options))
 
 
 def built(region, **options):
@@ -72,8 +71,8 @@ def built(region, **options):
 
 def run(region, arguments, **options):
     """On the GPU if there is one. The option `verify` checks every element."""
-    spec = spec_of(region, **{"verify": True} | options)
-    spec = replace(spec, chip=chip_of(torch.device(DEVICE, 0))) if DEVICE == "cuda" else spec
+    target = target_for(chip_of(torch.device(DEVICE, 0))) if DEVICE == "cuda" else H100
+    spec = spec_of(region, target, **{"verify": True} | options)
     outputs = op.empty_outputs(op.dumps(spec), arguments, ())
     Kernel(op.dumps(spec))([*arguments, *outputs], ())
     return outputs

@@ -3,7 +3,11 @@
 import torch
 import torch.nn.functional as F
 
+from schedules.target import targets
 from tests.support.harness import BF16
+
+TARGETS_WITHOUT_FORM_TESTS = [name for name in targets() if name not in ("h100", "a100", "b200")]
+"""For the other three, `tests/virtual_gpu/test_forms.py` compiles and runs every form at a real size."""
 
 
 def rotated(y, cos, sin, interleaved=False):

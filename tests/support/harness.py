@@ -9,9 +9,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext import kernel
+from inductor_ext.codegen.strategies import POINTERS, STRATEGIES, TMA
 from inductor_ext.kernel import Kernel
 from inductor_ext.measure.accuracy import Float64Products
-from inductor_ext.strategies import POINTERS, STRATEGIES, TMA
+from schedules import planning
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = {"simulate": "h100", "claim": "all"}
@@ -118,4 +119,25 @@ def pointers_with(**changes):
     changed = [
         replace(each, **changes) if each is POINTERS else each for each in STRATEGIES if each is not TMA
     ]
-    return mock.patch("inductor_ext.strategies.STRATEGIES", changed)
+    return mock.patch("inductor_ext.codegen.strategies.STRATEGIES", changed)
+
+
+def forget_choices():
+    """After a change to the table of main loops."""
+    planning.plan_ours.cache_clear()
+    planning.best_main_loop.cache_clear()
+
+
+def declining_everything():
+    return mock.patch("schedules.margins.Margin.allowed_us", return_value=0)
+
+
+@contextlib.contextmanager
+def without_chains():
+    """For what happens between two products that are launches of their own. No cache's key knows of this."""
+    with (
+        mock.patch("inductor_ext.plan.proposals.chains._may_join", lambda *_: False),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield

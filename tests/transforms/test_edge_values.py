@@ -20,6 +20,7 @@ from tests.support.harness import (
     meta,
     randn,
     weight,
+    without_chains,
 )
 
 pytestmark = pytest.mark.numerical
@@ -159,12 +160,13 @@ def test_float32_results_get_the_accurate_functions():
 
 
 def test_a_result_that_is_rounded_to_16_bits_keeps_the_fast_exponential():
-    for dtype, spelling in ((BF16, "tl.exp("), (F32, "libdevice.exp(")):
+    for dtype, spelling in ((BF16, "tl.exp2("), (F32, "libdevice.exp(")):
         [kernel] = explain(lambda x: x.softmax(-1), (meta(4096, 1024, dtype=dtype),)).kernels
         assert spelling in kernel.source
 
 
 @pytest.mark.parametrize("options", [{"gluon": True}, {}])
+@without_chains()
 def test_rows_that_end_inside_a_vector_are_stored_without_an_overrun(options):
     """The first product is stored with padded strides, which TMA could address."""
     args = randn(70, 64), weight(64, 72)[:, :67], weight(67, 24)

@@ -81,7 +81,8 @@ def test_the_producer_leaves_partial_sums(dtype, dynamic):
     ],
 )
 def test_what_does_not_commute_is_computed_before_the_product(norm):
-    [spec] = check(lambda x, g, w: norm(x, g) @ w, *arguments(BF16))
+    """A launch that overlaps the next may cost less than two passes."""
+    [spec] = check(lambda x, g, w: norm(x, g) @ w, *arguments(BF16), dependent_launch=False)
     assert form(spec.region) == "a pass"
 
 

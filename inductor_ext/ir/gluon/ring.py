@@ -20,7 +20,7 @@ from inductor_ext.ir.gluon import explicit
 from inductor_ext.ir.gluon.explicit import SLOT, Partition, Ring
 from inductor_ext.ir.partials import Partial
 from inductor_ext.ir.program import Barrier, Bound, MmaLayout, Program, Type, Value
-from inductor_ext.ir.tiles import Frame, Point, Tiles
+from inductor_ext.ir.tiles import Function, Point, Tiles
 from inductor_ext.ir.tiling import MMA_DEPTH_BITS, MatmulTiling, Steps
 from inductor_ext.region.index import Remainder, ceiling, symbol
 from inductor_ext.region.region import Region
@@ -33,15 +33,15 @@ _ACROSS_THREADS = (2, 4)
 """A thread holds two neighbouring columns of every eight, so partners this far away are another's."""
 
 
-def refusal(region: Region) -> str | None:
+def refusal(region: Region, once_copied: bool) -> str | None:
     """Why the ring cannot run a nest, if it cannot."""
     if any(isinstance(value, Swap) and value.distance in _ACROSS_THREADS for value in region.values):
         return "it pairs columns that lie in different threads"
-    return tma.refusal(region)
+    return tma.refusal(region, once_copied)
 
 
-def build_ring(frame: Frame, schedule: RingSchedule) -> Program:
-    return _RingWalker(MatmulTiling(frame, schedule), schedule).build()
+def build_ring(function: Function, schedule: RingSchedule) -> Program:
+    return _RingWalker(MatmulTiling(function, schedule), schedule).build()
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class _RingWalker(walker.Walker):
 
     def _declare(self, name: str, descriptor: Descriptor, block: dict[Symbol, int], slots: int) -> _Copy:
         """A descriptor as an argument. Loops and branches take turns in the buffer of that name."""
-        argument = self.frame.declare(name, descriptor, block)
+        argument = self.function.declare(name, descriptor, block)
         if (name, type := argument.type) not in self._buffers:
             self._buffers[name, type] = explicit.allocate(
                 self.builder, name, type.dtype, (slots, *type.shape)
@@ -150,7 +150,7 @@ class _RingWalker(walker.Walker):
         return results
 
     def _coordinates(self, copy: _Copy, corner: Point) -> list[Value]:
-        return [copy.descriptor, *self.frame.box_at(copy.descriptor, corner)]
+        return [copy.descriptor, *self.function.box_at(copy.descriptor, corner)]
 
     def _produce(self) -> list[Value]:
         def load_tile(branch: Branch, corner: Point) -> None:
@@ -196,7 +196,7 @@ class _RingWalker(walker.Walker):
             return results
 
         def is_along_axis(copy: _Copy) -> bool:
-            return self.frame.descriptors[copy.descriptor].axes[-1] == loop.axis
+            return self.function.descriptors[copy.descriptor].axes[-1] == loop.axis
 
         def multiply(step: Expr, here: Ring, *totals: Value) -> Sequence[Value]:
             a, *bs = explicit.wait(

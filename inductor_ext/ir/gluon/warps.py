@@ -15,16 +15,16 @@ from inductor_ext.ir.gluon import explicit
 from inductor_ext.ir.partials import Partial
 from inductor_ext.ir.program import Program, RowLayout, Shape, Type
 from inductor_ext.ir.statistics import Statistics
-from inductor_ext.ir.tiles import Frame
+from inductor_ext.ir.tiles import Function
 from inductor_ext.ir.tiling import RowTiling
 from inductor_ext.ir.walker import Walker
 from inductor_ext.region.index import ZERO
 from schedules.reduction import ReductionSchedule
 
 
-def build_across_warps(frame: Frame, schedule: ReductionSchedule) -> Program:
-    tiling = _WarpTiling(frame.online(), schedule)
-    tiling.statistics = _WarpStatistics(tiling.frame, height=1)
+def build_across_warps(function: Function, schedule: ReductionSchedule) -> Program:
+    tiling = _WarpTiling(function.online(), schedule)
+    tiling.statistics = _WarpStatistics(tiling.function, height=1)
     return replace(Walker(tiling).build(), layout=RowLayout(schedule.vector))
 
 

@@ -1,0 +1,1 @@
+"""From a region to a checked binary: its strategy and schedule, and the stages in order."""

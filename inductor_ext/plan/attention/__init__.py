@@ -1,1 +1,0 @@
-"""Find attention in the graph, and decide who runs it."""

@@ -1,0 +1,1 @@
+"""Edit the graph: put launches in, and tidy it so that regions can grow."""

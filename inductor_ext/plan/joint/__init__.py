@@ -1,0 +1,1 @@
+"""What has to be settled on the joint graph, before it is parted into the two passes."""

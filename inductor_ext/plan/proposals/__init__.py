@@ -1,0 +1,1 @@
+"""Turn grown regions into priced proposals, for `decision.py` to accept or decline."""

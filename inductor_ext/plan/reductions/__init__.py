@@ -1,1 +1,0 @@
-"""Grow regions around reductions, and take those that lose nothing."""

@@ -1,0 +1,1 @@
+"""Rewrites for operands that are narrow or packed in memory."""
