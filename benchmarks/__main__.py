@@ -14,7 +14,6 @@ import torch
 
 from benchmarks import IMPORTED_AT, parts, records
 from benchmarks.run import journal, plan
-from benchmarks.run.export import export
 from benchmarks.run.rehearsal import Rehearsal
 from benchmarks.run.runner import Runner
 from benchmarks.summary import summary
@@ -22,8 +21,8 @@ from benchmarks.summary import summary
 _TIME_LIMIT_SECONDS = 540
 _MOST_WORKERS = 16
 """Each holds a CUDA context and a case's tensors."""
-_WIND_DOWN_SHARE, _WIND_DOWN_SECONDS, _EXIT_SECONDS = 0.02, 6, 4
-"""Jobs stop this share of the limit and these seconds before it. The last seconds are for leaving Python."""
+_WIND_DOWN_SHARE, _WIND_DOWN_SECONDS = 0.02, 6
+"""Jobs stop this share of the limit and these seconds before it. The rest is for the summary."""
 
 
 def main(argv=None, began=None):
@@ -44,7 +43,6 @@ def main(argv=None, began=None):
     print(f"The results go to {out}", flush=True)
     Runner(out, notes, arguments.workers, deadline, arguments.rehearse).run(stages)
     print(f"\n{summary(out)}\nThe results are in {out}", flush=True)
-    export(out, end - _EXIT_SECONDS - time.monotonic())
 
     shortfalls = list(_shortfalls(stages, arguments.parts, notes.outcomes))
     if shortfalls:

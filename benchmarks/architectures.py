@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils._pytree import tree_map_only
 
 BATCH, TOKENS, VOCABULARY = 2, 16, 64
 WIDTH, HEADS, KV_HEADS, MLP_WIDTH = 256, 4, 2, 512
@@ -20,11 +21,14 @@ class Architecture:
     """Of a model with this many layers."""
     inputs: Callable[[], Inputs]
 
-    def build(self, dtype: torch.dtype, layers: int = 1) -> tuple[torch.nn.Module, Inputs]:
+    def build(
+        self, dtype: torch.dtype, layers: int = 1, device: str = "cpu"
+    ) -> tuple[torch.nn.Module, Inputs]:
         """The same weights and inputs each time. Dropout is off."""
         torch.manual_seed(0)
         model = randomised(transformers.AutoModel.from_config(self.config(layers)))
-        return model.to(dtype).eval(), in_dtype(self.inputs(), dtype)
+        inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), self.inputs())
+        return model.to(device, dtype).eval(), in_dtype(inputs, dtype)
 
 
 def randomised(model: torch.nn.Module) -> torch.nn.Module:

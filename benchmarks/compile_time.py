@@ -1,4 +1,4 @@
-"""Time a cold compile, and our pass within it, on the stand-in device. No GPU is needed."""
+"""Time a cold compile, and our pass within it, on the virtual GPU. No GPU is needed."""
 
 import argparse
 import contextlib
@@ -14,8 +14,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from inductor_ext import explain
 from inductor_ext.cli import llama
 from inductor_ext.inductor import graph_pass
-from tests.support import stand_in_device
-from tests.support.stand_in_process import Process
+from inductor_ext.kernel import Kernel
+from tests.virtual_gpu import gpu
 
 _TOKENS = 128
 
@@ -30,17 +30,12 @@ class _Compiled(Exception):
 
 
 def _cold_seconds(backend, layers):
-    """Each of Inductor's kernels is compiled in one configuration, and none is loaded or timed."""
-    stand_in_device.install()
-
-    def compile_first_config(autotuner, *args, **kwargs):
-        autotuner._precompile_config(autotuner.configs[0])
-
-    model, tokens = _model(layers, "cpu")
+    """Each of Inductor's kernels is compiled in one configuration, and none is timed."""
+    model, tokens = _model(layers, "cuda")
     began = time.process_time() + _children_seconds()
     with (
-        mock.patch.object(CachingAutotuner, "precompile", compile_first_config),
-        mock.patch.object(stand_in_device.RECORDER, "kernel", side_effect=_Compiled),
+        mock.patch.object(CachingAutotuner, "run", side_effect=_Compiled),
+        mock.patch.object(Kernel, "__call__", side_effect=_Compiled),
         contextlib.suppress(_Compiled),
     ):
         torch.compile(model, backend=backend)(tokens)
@@ -68,7 +63,10 @@ def _planning(layers):
 
 
 def _in_fresh_process(function, *args):
-    with tempfile.TemporaryDirectory() as cache, Process(cache) as process:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        gpu.fresh_process(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache) as process,
+    ):
         return process.call(function, *args)
 
 

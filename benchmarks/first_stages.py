@@ -1,4 +1,4 @@
-"""Time the compiles of a default run's first stages on the stand-in device, to see that they fit its limit.
+"""Time the compiles of a default run's first stages on the virtual GPU, to see that they fit its limit.
 
 No GPU is needed. Nothing is run, so this says nothing of the time that the checks and the timings take.
 """
@@ -11,29 +11,21 @@ import tempfile
 from unittest import mock
 
 import torch
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import fresh_cache
 
 from benchmarks import parts
 from benchmarks.run import ahead, measure, plan, tasks
-from benchmarks.run.rehearsal import Rehearsal, stand_in_cuda
 from inductor_ext.calibrate import form_check, sweep
 from inductor_ext.calibrate.forms import FORMS
 from inductor_ext.measure import watch
 from inductor_ext.measure.bench import Bench
 from inductor_ext.measure.worker import Link
-from tests.support import stand_in_device
-from tests.support.stand_in_process import Process
+from tests.virtual_gpu import gpu
 
 
 def _cpu_seconds():
     """Of this process and of the compilers that it has run."""
     return sum(os.times()[:4])
-
-
-def _compile_every_config(autotuner, *args, **kwargs):
-    for config in autotuner.configs:
-        autotuner._precompile_config(config)
 
 
 def _form(name, link):
@@ -42,7 +34,7 @@ def _form(name, link):
 
     def compile_it():
         with form_check.precision_of(form):
-            ahead.compile_call(Rehearsal().compiled(form.function, form.all_options), args, link)
+            ahead.compile_call(Bench().compiled(form.function, form.all_options), args, link)
 
     return compile_it
 
@@ -52,7 +44,7 @@ def _timed_case(name, link):
     fn, args = case.function(), case.inputs()
 
     def compile_it():
-        _, results = measure.compile_contenders(case, fn, args, measure.USUAL_CONTENDERS, Rehearsal(), link)
+        _, results = measure.compile_contenders(case, fn, args, measure.USUAL_CONTENDERS, Bench(), link)
         if failures := [result["failure"] for result in results.values() if "failure" in result]:
             raise RuntimeError(failures[0])
 
@@ -66,9 +58,9 @@ def _calibration_case(name, link):
     def compile_it():
         specs = []
         with watch.intercepted(lambda spec, tensors, launch: specs.append(spec)):
-            Rehearsal().compiled(fn, case.options)(*args)
+            Bench().compiled(fn, case.options)(*args)
         for spec in specs:
-            sweep.contenders(spec, gpu=-1, most=Bench.most_schedules)
+            sweep.contenders(spec, gpu=0, most=Bench.most_schedules)
 
     return compile_it
 
@@ -76,16 +68,14 @@ def _calibration_case(name, link):
 @torch.no_grad()
 def _job_seconds(part, name):
     """With empty caches, and without drawing the inputs, which is slow on a CPU."""
-    stand_in_device.install()
-    torch._dynamo.reset()
     prepare = {parts.FORMS: _form, parts.CALIBRATION: _calibration_case}.get(part, _timed_case)
     with (
         tempfile.NamedTemporaryFile() as lock,
         fresh_cache(),
-        stand_in_cuda(),
-        mock.patch.object(CachingAutotuner, "precompile", _compile_every_config),
+        mock.patch("tests.virtual_gpu.inductor.COMPILED_CONFIGS", slice(None)),
     ):
-        compile_it = prepare(name, Link(mock.Mock(), lock.name))
+        with Bench.where:
+            compile_it = prepare(name, Link(mock.Mock(), lock.name))
         began = _cpu_seconds()
         compile_it()
         return _cpu_seconds() - began
@@ -108,9 +98,9 @@ def main():
     parser.add_argument("-k", default="", metavar="EXPRESSION", help="only the cases that match")
     arguments = parser.parse_args()
     say = functools.partial(print, flush=True)
-    with tempfile.TemporaryDirectory() as cache, Process(cache) as process:
+    with gpu.fresh_process() as process:
         total = process.call(_start_up_seconds)
-        say(f"Seconds of CPU on the stand-in device.\n{total:6.1f}  a worker's start")
+        say(f"Seconds of CPU on the virtual GPU.\n{total:6.1f}  a worker's start")
         for stage in itertools.takewhile(lambda stage: stage.first, plan.stages(parts.NAMES, arguments.k)):
             seconds = []
             for job in stage.jobs:

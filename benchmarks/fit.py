@@ -16,7 +16,6 @@ from inductor_ext.calibrate import regression
 from inductor_ext.calibrate.regression import with_constants
 from inductor_ext.calibrate.timings import LARGE_WEIGHT_BYTES, Timing
 from schedules.cost import predict_us
-from schedules.loading.files import write_digests
 from schedules.matmul import Matmul
 from schedules.target import Target, target_named
 
@@ -65,7 +64,6 @@ def _refit(timings: list[Timing], target: Target, write: bool) -> None:
         table = scores(timings, with_constants(target, constants))
         print(f"\n{name}, fitted to all shapes and scored on them\n{table}", flush=True)
         rewrite(TARGETS / f"{name}.toml", constants, sorted({each.source for each in timings}))
-        write_digests(TARGETS)
 
 
 def _kind(timing: Timing) -> str:

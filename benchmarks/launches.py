@@ -1,4 +1,4 @@
-"""Count the launches of Hugging Face's models on the stand-in H100, and check their results.
+"""Count the launches of Hugging Face's models on the virtual H100, and check their results.
 
 python -m benchmarks.launches [LLaMA BERT ...] [--mode training] [--layers 2] [--verbose]
 """
@@ -8,14 +8,13 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 
 from benchmarks.architectures import ARCHITECTURES, Inputs, in_dtype
 from inductor_ext.measure.accuracy import Errors, errors
-from tests.support import stand_in, stand_in_device
-from tests.support.stand_in_recording import Launch
+from tests.virtual_gpu import gpu
+from tests.virtual_gpu.recording import Launch
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ MODES = {
 
 
 @dataclass(frozen=True)
-class Step:
+class Outcome:
     results: dict[str, torch.Tensor]
     """The last hidden state, and each parameter's gradient."""
     saved_bytes: int
@@ -59,16 +58,16 @@ class Comparison:
 
 
 def compare(architecture: str, mode: str, layers: int = 1) -> Comparison:
-    return stand_in.call(_compare, architecture, MODES[mode], layers)
+    return gpu.call(_compare, architecture, MODES[mode], layers)
 
 
 def _compare(architecture: str, mode: Mode, layers: int) -> Comparison:
-    model, inputs = ARCHITECTURES[architecture].build(mode.dtype, layers)
-    with stand_in.recording() as ours:
+    model, inputs = ARCHITECTURES[architecture].build(mode.dtype, layers, "cuda")
+    with gpu.recording() as ours:
         got = _step(model, inputs, mode, "inductor_ext")
     torch._dynamo.reset()
-    # Only its launches are wanted, and interpreting them is slow.
-    with stand_in.recording() as inductors, mock.patch.object(stand_in_device, "interpret"):
+    # Only its launches are wanted, and emulating them is slow.
+    with gpu.recording() as inductors, gpu.counting_only():
         stock = _step(model, inputs, mode, "inductor")
     eager = _step(model, inputs, mode).results
     exact = _step(model.double(), in_dtype(inputs, torch.float64), Mode(mode.trains, autocast=False)).results
@@ -76,13 +75,13 @@ def _compare(architecture: str, mode: Mode, layers: int) -> Comparison:
     return Comparison(ours.launches, inductors.launches, got.saved_bytes, stock.saved_bytes, found)
 
 
-def _step(model: torch.nn.Module, inputs: Inputs, mode: Mode, backend: str | None = None) -> Step:
+def _step(model: torch.nn.Module, inputs: Inputs, mode: Mode, backend: str | None = None) -> Outcome:
     def forward(inputs: Inputs) -> torch.Tensor:
         return model(**inputs).last_hidden_state
 
     # Launches outside a graph would go uncounted.
     run = torch.compile(forward, backend=backend, fullgraph=True) if backend else forward
-    autocast = torch.autocast("cpu", torch.bfloat16, enabled=mode.autocast)
+    autocast = torch.autocast("cuda", torch.bfloat16, enabled=mode.autocast)
     with torch.set_grad_enabled(mode.trains), autocast, _saved_storages() as saved:
         output = run(inputs)
     results = {"output": output.detach()}
@@ -94,7 +93,7 @@ def _step(model: torch.nn.Module, inputs: Inputs, mode: Mode, backend: str | Non
         results |= {name: each for name, each in zip(parameters, gradients, strict=True) if each is not None}
     for parameter in model.parameters():
         saved.pop(parameter.untyped_storage().data_ptr(), None)
-    return Step(results, sum(saved.values()))
+    return Outcome(results, sum(saved.values()))
 
 
 @contextlib.contextmanager
@@ -129,7 +128,7 @@ def main(argv: list[str] | None = None) -> int:
     if unknown := set(args.architectures) - set(ARCHITECTURES):
         parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(ARCHITECTURES)}")
     modes, faults = args.mode or list(MODES), []
-    print("Launches on a stand-in H100, ours / Inductor's. Nothing ran on a GPU.\n")
+    print("Launches on a virtual H100, ours / Inductor's. Nothing ran on a GPU.\n")
     print(f"| model | {' | '.join(modes)} | worst error, in eager's |\n|{' --- |' * (len(modes) + 2)}")
     for architecture in args.architectures or ARCHITECTURES:
         row = {mode: compare(architecture, mode, args.layers) for mode in modes}

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.cases import attention, chains, finetuning, matmuls, reductions, serving
-from benchmarks.cases.models import decoding, prefill, training
+from benchmarks.cases import attention, chains, finetuning, matmuls, pairs, reductions, serving, small
+from benchmarks.cases.models import decoding, prefill, training, without_each_overlap
 from inductor_ext.calibrate import cases as calibration
 from inductor_ext.cli.llama import SIZES, Config
 from inductor_ext.measure import programs, served
@@ -35,7 +35,7 @@ CALIBRATION = "calibration"
 """The part that has no contenders: it times our own kernels under many schedules, for the cost model."""
 
 MAX_AUTOTUNE = "max-autotune"
-"""The other parts' cases again, with Inductor's max-autotune among the contenders."""
+"""The other parts' cases again, beside Inductor's max-autotune, as it is and tuned further."""
 
 _TINY = Config(layers=1, width=16, heads=2, kv_heads=1, ffn_width=7, vocabulary=16)
 _FEW_LAYERS = replace(SIZES["135m"], layers=6)
@@ -70,6 +70,12 @@ PARTS = {
         ("llama_toy-decoding", "llama_135m-decoding"),
         models=True,
     ),
+    "overlap": Part(
+        (*without_each_overlap(decoding("1b")), decoding("8b", cached_tokens=4096)),
+        tuple(without_each_overlap(decoding("tiny", _TINY, cached_tokens=4))[:1]),
+        models=True,
+    ),
+    "small": Part(small.CASES, (small.policy(2),)),
     "skinny": Part(
         matmuls.SKINNY,
         (matmul(programs.int8_weights, 1, 16, 32, tags=("skinny", "memory-bound")),),
@@ -98,6 +104,7 @@ PARTS = {
         reductions.LONG_ROWS, (reduction(programs.row_sum, 2, 512, "long-rows"),), ("softmax-4x4194304",)
     ),
     "attention": Part(attention.CASES, (attention.attention(attention.on_a_cache, 1, 16, 16, 4),)),
+    "pairs": Part(pairs.CASES, (pairs.case(pairs.causal_silu, *[(1, 16, 16)] * 3),)),
     "launches": Part(chains.CHAINS, (chains.chain(chains.matmuls, 1),), ("softmaxes-32",)),
     "llama-1b": Part((prefill("1b", 512), prefill("1b", 2048)), (prefill("tiny", 5, _TINY),), models=True),
     "llama-long": Part((prefill("135m", 2048),), (prefill("tiny", 6, _TINY),), models=True),
@@ -139,8 +146,8 @@ PARTS = {
 NAMES = (FORMS, NUMERICS, SANITISER, *PARTS, MAX_AUTOTUNE)
 
 _LIKE_ANOTHER = (
-    *("skinny", "tma", "norms", "attention", "sums", "norm-backward"),
-    *("llama-1b", "llama-long", "llama-8b", "heads", "lora", "narrow", "experts"),
+    *("skinny", "tma", "norms", "attention", "overlap", "small", "sums", "norm-backward"),
+    *("llama-1b", "llama-long", "llama-8b", "heads", "lora", "narrow", "experts", "pairs"),
 )
 REHEARSED = tuple(name for name in NAMES if name not in _LIKE_ANOTHER)
 """Each tiny case costs seconds, so the others are rehearsed only when they are named."""

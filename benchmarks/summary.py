@@ -15,9 +15,10 @@ _COMPARED = {
     ("strategy", "tma"): "TMA's speed over pointers'",
     ("strategy", "ring"): "The Gluon ring's speed over pointers'",
     ("strategy", "warps"): "The Gluon reduction's speed over the plain one's",
+    ("strategy", "gemv"): "The GEMV's speed over tiles'",
     ("dependent", True): "Dependent launch's speed over a plain one's",
 }
-_RIVALS = ("eager", "inductor", "max-autotune")
+_RIVALS = ("eager", "inductor", "max-autotune", "tuned")
 
 
 def summary(*folders):
@@ -57,7 +58,17 @@ def _device(cases):
     environment = ", ".join(f"{key} {value}" for key, value in cases[-1]["environment"].items())
     timed = [case for case in cases if not _failed(case, "ours")]
     sections = [environment, *(_cases(timed, mode) for mode in records.MODES), _targets(cases)]
+    sections += _ablations(timed)
     return sections if all(case["measured"] for case in cases) else [_NOT_MEASURED, *sections, _NOT_MEASURED]
+
+
+def _ablations(cases):
+    """A case named `X-without-Y` against X."""
+    us = {case["case"]: case["contenders"]["ours"][records.CUDA_GRAPH]["us"] for case in cases}
+    for name in us:
+        whole, _, part = name.partition("-without-")
+        if part and whole in us:
+            yield f"{whole}, its speed with the {part} over that without: {us[name] / us[whole]:.3f}"
 
 
 def _failed(case, contender):

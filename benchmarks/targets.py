@@ -21,6 +21,10 @@ def _over_sglang(record, mode):
     return RECORDED_US[record["case"]] / record["contenders"]["ours"][mode]["us"]
 
 
+def _within(us):
+    return lambda record, mode: us / record["contenders"]["ours"][mode]["us"]
+
+
 def _inductors_over_ours(key):
     return lambda record, mode: record["contenders"]["inductor"][key] / record["contenders"]["ours"][key]
 
@@ -31,7 +35,7 @@ def _tagged(tag):
 
 def _has_default_options(record):
     return not any(
-        tag in ("launches", "barriers") or tag.startswith(("gluon", "tma", "chunked", "split"))
+        tag in ("launches", "barriers", "ablation") or tag.startswith(("gluon", "tma", "chunked", "split"))
         for tag in record["tags"]
     )
 
@@ -118,6 +122,8 @@ TARGETS = (
     Target(
         "decoding's attention, share of copy bandwidth", _tagged("decoding-attention"), bandwidth_share, 0.8
     ),
+    Target("paged attention, 102 us over ours", _tagged("paged"), _within(102), 1.0, modes=(CUDA_GRAPH,)),
+    Target("latent attention, over Inductor", _tagged("latent"), speedup, 3.0),
     Target("scoring, over Inductor", _tagged("scoring"), speedup, 1.2),
     Target("a head and its loss, over Inductor", _tagged("head"), speedup, 1.05),
     Target("chunk_loss, trained head, over Inductor", _tagged("chunked-head-trained"), speedup, 0.8),
@@ -136,6 +142,25 @@ TARGETS = (
         "experts, more tokens, over SGLang", _tagged("experts-many"), _over_sglang, 1.0, modes=(CUDA_GRAPH,)
     ),
     Target("split_float32, over cuBLAS", _tagged("split-float32"), speedup, 1.6),
+    Target("policies and cells, over Inductor", _tagged("small"), speedup, 2.0, modes=(CUDA_GRAPH,)),
+    *(
+        Target(
+            f"LLaMA {size}-decoding, {us} us over ours",
+            _tagged(f"{size}-decoding"),
+            _within(us),
+            1.0,
+            modes=(CUDA_GRAPH,),
+        )
+        for size, us in (("1b", 980), ("8b", 5900))
+    ),
+    Target(
+        "decoding, over the tuned Inductor",
+        lambda record: {"1b-decoding", "8b-decoding"} & {*record["tags"]} and "tuned" in record["contenders"],
+        functools.partial(speedup, over="tuned"),
+        1.15,
+        modes=(CUDA_GRAPH,),
+        rival="tuned",
+    ),
     Target("default options, over Inductor", _has_default_options, speedup, 0.97, in_every_case=True),
     Target(
         "default options, over max-autotune", _was_autotuned, _over_max_autotune, 1.0, rival="max-autotune"

@@ -1,4 +1,7 @@
-"""A language model's head with its loss, and a step of LoRA."""
+"""A language model's head with its loss, and a step of LoRA.
+
+Each returns a loss for every token. The error of one number would be above or below eager's by chance.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +22,7 @@ class Head(torch.nn.Module):
         self.states, self.weight = torch.nn.Parameter(states), torch.nn.Parameter(weight, not is_frozen)
 
     def forward(self, labels):
-        return token_losses(self.states, self.weight, labels).mean()
+        return token_losses(self.states, self.weight, labels)
 
 
 def scoring(tokens, width, vocabulary):
@@ -65,7 +68,8 @@ class AdaptedLlama(torch.nn.Module):
     def forward(self, tokens):
         logits = self.model(tokens)
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return F.cross_entropy(wide.flatten(0, 1), F.pad(tokens[:, 1:], (0, 1), value=-100).flatten())
+        labels = F.pad(tokens[:, 1:], (0, 1), value=-100)
+        return F.cross_entropy(wide.flatten(0, 1), labels.flatten(), reduction="none")
 
 
 def lora(size, tokens, config=None):

@@ -21,6 +21,15 @@ def prefill(size, tokens, config=None):
     )
 
 
+def without_each_overlap(case):
+    """The same with the early signal off, with the prefetch off, and with no dependent launch at all."""
+    values = {"early-signal": "prefetch", "prefetch": "signal", "dependent-launch": False}
+    return [
+        replace(case, name=f"{case.name}-without-{part}", tags=("ablation",), options={"dependent_launch": x})
+        for part, x in values.items()
+    ]
+
+
 def training(size, tokens, config=None):
     case = prefill(size, tokens, config)
     return replace(

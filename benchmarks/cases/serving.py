@@ -1,6 +1,6 @@
 """Narrow weights, FP8 products, layers of experts, and float32 on tensor cores."""
 
-from inductor_ext.measure import served
+from inductor_ext.measure import served, served_attention
 from inductor_ext.measure.case import Case
 from inductor_ext.measure.programs import split_float32
 
@@ -40,6 +40,13 @@ NARROW = (
         for x in _DECODING
     ),
     case(served.table_weights, served.table_inputs, _DECODING[2], "four-bit", "memory-bound"),
+    case(
+        served_attention.mxfp4_weights,
+        served_attention.mxfp4_inputs,
+        _DECODING[2],
+        "four-bit",
+        "memory-bound",
+    ),
     *(
         case(served.fp8_product, served.fp8_product_inputs, (rows, 14336, 4096), "fp8-product")
         for rows in (16, 256, 4096)

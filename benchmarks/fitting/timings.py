@@ -15,11 +15,12 @@ from benchmarks import records
 from inductor_ext.calibrate.timings import Problem, Timing
 from schedules.copy import Copy
 from schedules.matmul import Epilogue, Matmul, Prologue, Tile
+from schedules.nested import Nested
 from schedules.reduction import Reduction, ReductionSchedule
 from schedules.target import targets
 
-_PROBLEMS = {"matmul": Matmul, "reduction": Reduction, "copy": Copy}
-_CHOICES = {"matmul": Tile, "reduction": ReductionSchedule}
+_PROBLEMS = {"matmul": Matmul, "reduction": Reduction, "copy": Copy, "nested": Nested}
+_CHOICES = {"matmul": Tile, "reduction": ReductionSchedule, "nested": Tile}
 _TABLES_SOURCE = "github.com/AlnisM/autoheuristic-datasets"
 _RECORDINGS_SOURCE = "NVIDIA's aiconfigurator-core"
 _HELD_OUT_ONE_IN = 4
@@ -27,6 +28,8 @@ _HELD_OUT_ONE_IN = 4
 
 def held_out(problem: Problem) -> bool:
     """Decided by the weight's shape, so that it is not fitted to at any number of rows, dtype or layout."""
+    if isinstance(problem, Nested):
+        return False
     sizes = (problem.n, problem.k) if isinstance(problem, Matmul) else (problem.rows, problem.columns)
     return zlib.crc32(repr(sizes).encode()) % _HELD_OUT_ONE_IN == 0
 
@@ -78,6 +81,8 @@ def _sweep(file: Path) -> Iterator[tuple[str, Timing]]:
         fields: dict[str, Any] = {
             key: tuple(each) if isinstance(each, list) else each for key, each in line["problem"].items()
         }
+        if fields.get("feeders"):
+            fields["feeders"] = tuple(map(tuple, fields["feeders"]))
         if fields.get("epilogue"):
             fields["epilogue"] = Epilogue(**fields["epilogue"])
         if prologue := fields.get("prologue"):

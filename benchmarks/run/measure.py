@@ -19,15 +19,21 @@ from inductor_ext.measure.timing import ROUNDS, time_interleaved
 _TIMES_L2 = 4
 _MOST_INPUT_SETS = 32
 _COPY_TIMES_L2 = 10
+_TUNED = {
+    **torch._inductor.list_mode_options("max-autotune-no-cudagraphs"),
+    **dict.fromkeys(("triton.enable_pdl", "combo_kernels"), True),
+}
+"""All that Inductor has for a step of decoding."""
 
 CONTENDERS = {
     "eager": lambda fn, options, bench: fn,
     "inductor": lambda fn, options, bench: torch.compile(fn, **STRICT),
     "max-autotune": lambda fn, options, bench: torch.compile(fn, mode="max-autotune-no-cudagraphs", **STRICT),
+    "tuned": lambda fn, options, bench: torch.compile(fn, options=_TUNED, **STRICT),
     "ours": lambda fn, options, bench: bench.compiled(fn, options),
 }
 """Ours comes last, so that no rival's first call is blamed on our kernels."""
-USUAL_CONTENDERS = tuple(name for name in CONTENDERS if name != "max-autotune")
+USUAL_CONTENDERS = tuple(name for name in CONTENDERS if name not in ("max-autotune", "tuned"))
 
 
 @torch.no_grad()
@@ -73,7 +79,7 @@ def measure(case, contenders, bench, link):
 def _training(model):
     """Turns the model, compiled or not, into a training step without an optimiser."""
 
-    def step_of(forward):
+    def cost_of(forward):
         @torch.enable_grad()
         def step(*args):
             result = forward(*args)
@@ -83,16 +89,16 @@ def _training(model):
 
         return step
 
-    return step_of
+    return cost_of
 
 
 def compile_contenders(case, fn, args, names, bench, link):
     """The contenders that compiled, and the beginning of each one's result. None of them has run yet."""
-    step_of = _training(fn) if case.trains else lambda each: each
+    cost_of = _training(fn) if case.trains else lambda each: each
     ready, results = {}, {}
     for name in names:
         try:
-            contender = step_of(CONTENDERS[name](fn, case.options, bench))
+            contender = cost_of(CONTENDERS[name](fn, case.options, bench))
             seconds = 0.0 if name == "eager" else ahead.compile_call(contender, args, link)
         except Exception:
             results[name] = _failure()
