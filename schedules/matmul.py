@@ -276,7 +276,7 @@ def takes_planes(planes: int, depth: int, instruction: str) -> bool:
 
     Only mma.sync takes both operands from registers, where A's columns can be dealt out.
     """
-    return instruction == "mma.sync" and 1 < planes <= depth // SMALLEST_SIDE
+    return instruction == "mma.sync" and 0 < planes <= depth // SMALLEST_SIDE
 
 
 def awaits_steps(problem: Matmul, instruction: Instruction) -> bool:

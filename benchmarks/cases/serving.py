@@ -39,6 +39,7 @@ NARROW = (
         case(served.four_bit_weights, served.four_bit_inputs, x, "four-bit", "memory-bound")
         for x in _DECODING
     ),
+    case(served.column_packed_weights, served.column_packed_inputs, _DECODING[2], "four-bit", "memory-bound"),
     case(served.table_weights, served.table_inputs, _DECODING[2], "four-bit", "memory-bound"),
     case(
         served_attention.mxfp4_weights,

@@ -244,6 +244,8 @@ FORMS = (
          ("planes",)),
     Form("four-bit-words", served.four_bit_weights, served.four_bit_inputs(100, 4096, 4096, torch.int32),
          ("packed operand",)),
+    Form("four-bit-columns", served.column_packed_weights, served.column_packed_inputs(16, 4096, 1024),
+         ("planes",)),
     Form("four-bit-table", served.table_weights, served.table_inputs(16, 4096, 4096),
          ("packed operand", "gathered operand")),
     Form("mxfp4", served_attention.mxfp4_weights, served_attention.mxfp4_inputs(16, 1024, 2048),

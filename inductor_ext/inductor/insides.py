@@ -3,7 +3,7 @@
 import pkgutil
 from typing import Any
 
-_MODULES = ("inductor_ext.inductor.graph_pass", "inductor_ext.kernel")
+_MODULES = ("inductor_ext.inductor.graph_pass", "inductor_ext.inductor.joint_pass", "inductor_ext.kernel")
 """Their imports name the classes and functions. The table has what would be missed only when it is used."""
 
 _MEMBERS = {

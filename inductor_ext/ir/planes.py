@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from inductor_ext.ir.builder import Builder
 from inductor_ext.ir.program import Type, Value
 from inductor_ext.ir.tiles import Tiles
-from inductor_ext.region.dtypes import FLOAT32, DType
+from inductor_ext.region.dtypes import BOOL, FLOAT32, DType
 from inductor_ext.region.values import Dot, Load
 from inductor_ext.transforms.packed.planes import Code, Paired, Term, terms_in_pairs
 
@@ -41,7 +41,7 @@ def unpack(dot: Dot, planes: Sequence[Tiles]) -> None:
 def _evaluated(term: Term, tiles: Tiles, half: DType) -> Value:
     builder = tiles.function.builder
     if isinstance(term, Code):
-        items = tiles.value(term.load)
+        items = tiles.value(term.source)
         return builder.emit("code", Type(half, items.type.shape), "field", items, attribute=term.field)
     if isinstance(term, Paired):
         return builder.apply(term.op, *(_evaluated(each, tiles, half) for each in term.operands))
@@ -49,6 +49,11 @@ def _evaluated(term: Term, tiles: Tiles, half: DType) -> Value:
 
 
 def _converted(builder: Builder, value: Value, dtype: DType) -> Value:
+    """An integer here is small enough for 16 bits to hold it."""
     if value.type.dtype == dtype:
         return value
-    return builder.cast(builder.cast(value, FLOAT32, "as_float32"), dtype, f"as_{dtype}")
+    if value.type.dtype.is_float or value.type.dtype == BOOL:
+        wide = builder.cast(value, FLOAT32, "as_float32")
+    else:
+        wide = builder.emit("code", Type(FLOAT32, value.type.shape), "from_code", value)
+    return builder.cast(wide, dtype, f"as_{dtype}")

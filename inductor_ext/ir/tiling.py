@@ -105,8 +105,8 @@ class Tiling:
         return Steps(self.height if loop.axis == self.rows else self.slices.width)
 
     def planes(self, dot: Dot, depth: int) -> int:
-        """How many products a step of this depth is taken in."""
-        return 1
+        """How many products a step of this depth is taken in, or 0 if it is not unpacked in pairs."""
+        return 0
 
     def position(self, block: Expr, across: Expr | None = None) -> tuple[Point, Expr]:
         """A block's outer indices and first row, and its tile's number among so many, or all, columns."""
@@ -219,7 +219,7 @@ class MatmulTiling(Tiling):
 
     def planes(self, dot: Dot, depth: int) -> int:
         count = planes_of(self.function.region, dot)
-        return count if takes_planes(count, depth, self.schedule.instruction) else 1
+        return count if takes_planes(count, depth, self.schedule.instruction) else 0
 
 
 class NestedTiling(Tiling):

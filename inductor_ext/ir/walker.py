@@ -360,7 +360,8 @@ class Walker:
         A plain load gives zeros past the end of the axis, but a prologue may turn those into anything.
         """
         across, axis, start = self._across(dot, scope), dot.axis, left.corner[dot.axis]
-        count = self.tiling.planes(dot, left.shape[1])
+        in_planes = self.tiling.planes(dot, left.shape[1])
+        count = in_planes or 1
         shape = left.shape[1] // count, across.shape[1]
         first = start + count * self.builder.lanes(f"b_{axis}", shape[0], 0, self.function.vector)
         rights = [
@@ -376,6 +377,6 @@ class Walker:
 
         for_all_rows = self.region.for_all_rows(tuple(mask(dot.right)))
         lefts = planes.dealt_out(self.builder, left.operand(dot.left, "a", mask(dot.left)), count)
-        if count > 1:
+        if in_planes:
             planes.unpack(dot, rights)
         return zip(lefts, (right.operand(dot.right, "b", for_all_rows) for right in rights), strict=True)

@@ -47,6 +47,20 @@ def four_bit_inputs(m: int, n: int, k: int, dtype: torch.dtype = torch.uint8) ->
     return inputs
 
 
+def column_packed_weights(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    """As AWQ stores them: a word holds eight neighbours along N, the even ones first, and so do the zeros."""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=x.device)[[0, 4, 1, 5, 2, 6, 3, 7]]
+    codes, zero = (((words[..., None] >> shifts) & 15).flatten(1) for words in (packed, zeros))
+    return x @ ((codes - zero.repeat_interleave(GROUP, 0)) * scales.repeat_interleave(GROUP, 0))
+
+
+def column_packed_inputs(m: int, n: int, k: int) -> Inputs:
+    def words(rows: int) -> Tensor:
+        return torch.randint(256, (rows, n // 2), dtype=torch.uint8).view(torch.int32)
+
+    return lambda: (_randn(m, k), words(k), _randn(k // GROUP, n, std=k**-0.5 / 4), words(k // GROUP))
+
+
 def table_weights(x: Tensor, packed: Tensor, scales: Tensor, table: Tensor) -> Tensor:
     return F.linear(x, (table[_codes(packed).long()] * scales).flatten(1).to(x.dtype))
 

@@ -107,6 +107,11 @@ _WHERE = "{tl}.where({0}, {1}, {2})"
 _SIGN = "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)"
 _WIDTH = "{0}.dtype.primitive_bitwidth"
 _IN_WIDTH = f"({{1}} >= 0) & ({{1}} < {_WIDTH})"
+_RIGHT_SHIFT = (
+    f"{{0}} >> {{tl}}.where({_IN_WIDTH}, {{1}}, {_WIDTH} - 1) if {{0}}.dtype.is_int_signed() "
+    f"else {{tl}}.where({_IN_WIDTH}, {{0}} >> {{1}}, 0)"
+)
+"""The choice is of the count where it can be, since that is seldom different for each element."""
 
 OPS: dict[str, Op] = {
     "add": _numeric("{0} + {1}", "{0} | {1}"),
@@ -187,9 +192,7 @@ OPS: dict[str, Op] = {
     "bitwise_xor": _bitwise("{0} ^ {1}"),
     "bitwise_not": _bitwise("~{0}"),
     "bitwise_left_shift": Op(integers=f"{{tl}}.where({_IN_WIDTH}, {{0}} << {{1}}, 0)"),
-    "bitwise_right_shift": Op(
-        integers=f"{{tl}}.where({_IN_WIDTH}, {{0}} >> {{1}}, {{0}} >> ({_WIDTH} - 1) >> 1)"
-    ),
+    "bitwise_right_shift": Op(integers=_RIGHT_SHIFT),
 }
 
 ALIASES = {

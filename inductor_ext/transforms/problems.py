@@ -205,16 +205,20 @@ def _describe_prologue(region: Region, branch: Branch, extent: dict[Symbol, int]
 def _describe_pairs(region: Region, dot: Dot) -> Pairs | None:
     """What does not come from a code, such as a group's scale, is converted once for many weights."""
     planes = planes_of(region, dot)
-    if planes == 1 or not (terms := terms_in_pairs(region, dot, planes, 0)):
+    if not planes or not (terms := terms_in_pairs(region, dot, planes, 0)):
         return None
     parts = [part for term in terms.values() for part in parts_of(term)]
-    codes, ops = (sum(isinstance(part, kind) for part in parts) for kind in (Code, Paired))
+    codes, ops = [x.source for x in parts if isinstance(x, Code)], sum(isinstance(x, Paired) for x in parts)
+    one_lane = _for_one_lane(region)
+    earlier = [x for x in one_lane.needed_for(codes) if isinstance(one_lane.values[x], Apply)]
+    shifts = sum({dot.axis, dot.columns} <= region.spans[x] for x in earlier)
     # A wider term is converted, and the values after it are computed one by one, at the full rate.
     later = {position for position in terms if position != dot.right}
     for position in region.needed_for([dot.right]):
         if not later.isdisjoint(region.values[position].args):
             later.add(position)
-    return Pairs(planes, _CODE_INSTRUCTIONS * codes + ops + len(later))
+    restaging = _RELAYOUT_OPERATIONS // 2 * bool(shifts)  # Such codes go on through shared memory.
+    return Pairs(planes, restaging + shifts + _CODE_INSTRUCTIONS * len(codes) + ops + len(later))
 
 
 def _describe_epilogue(region: Region, extent: dict[Symbol, int], elements: int) -> Epilogue:

@@ -64,11 +64,28 @@ def test_each_weight_has_eagers_bits(name):
         assert torch.equal(got, layer(*args))
         [text] = seen
         assert text.count("tl.dot(") == codes_per_item
-        assert ("lop3" in text) == (name in IN_PAIRS)
+        assert "lop3" in text or name in NEAR_MISSES
+
+
+@pytest.mark.parametrize("name", IN_PAIRS | NEAR_MISSES)
+def test_so_has_each_that_is_packed_along_n(name):
+    stored, unpack = (IN_PAIRS | NEAR_MISSES)[name]
+
+    def layer(x, w, scale, zero):
+        return x @ (torch.stack(unpack(w), -1).flatten(1).to(x.dtype) * scale + zero)
+
+    codes_per_item = len(unpack(torch.zeros(1, dtype=stored)))
+    w = torch.randint(256, (64, 96 // codes_per_item * stored.itemsize), dtype=torch.uint8).view(stored)
+    args = [x.to(DEVICE) for x in (torch.eye(64, dtype=BF16)[::5], w, *torch.randn(2, 96, dtype=BF16))]
+    with of_each_source("text") as seen:
+        got = compiled(layer)(*args)
+    assert torch.equal(got, layer(*args))
+    [text] = seen
+    assert "lop3" in text or name in NEAR_MISSES
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("name", ["words, assigned", "bytes, in halves"])
+@pytest.mark.parametrize("name", ["words, assigned", "bytes, in halves", "words, reordered"])
 def test_the_binary_unpacks_in_pairs(name):
     with torch.device("meta"):
         args = meta(16, 4096, dtype=BF16), *FORMATS[name][1](14336, 4096)

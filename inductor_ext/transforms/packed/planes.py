@@ -6,7 +6,8 @@ Within one, each code lies at the same bits of its item, so nothing has to be sh
     where(k % 2, w[k // 2] >> 4, w[k // 2] & 15)  ->  bits 0 to 3 of w in one plane, and 4 to 7 in the other
 
 One instruction works on two 16-bit numbers. Their sum, difference or product has the same bits as one that is
-computed in float32 and then rounded, so such a chain of ops needs no conversions.
+computed in float32 and then rounded, so such a chain of ops needs no conversions. Codes that are packed along
+N, as AWQ's are, make a single plane. Each is shifted into place by itself, and goes on in pairs.
 """
 
 import ast
@@ -16,13 +17,13 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sympy import Expr, Symbol
+from sympy import Expr
 
 from inductor_ext.region.dtypes import BOOL, FLOAT32, HALVES, UINT8, DType
 from inductor_ext.region.ranges import lies_within, range_of, whole_numbers_of
 from inductor_ext.region.region import Region
 from inductor_ext.region.values import Apply, Cast, Constant, Dot, Inside, Load, Position, Value
-from inductor_ext.transforms.packed.repeats import streamed
+from inductor_ext.transforms.packed.repeats import loads_for, streamed
 
 PAIRED_OPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _WORD_BITS, _MOST_VISITS = 64, 1000
@@ -38,9 +39,9 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Code:
-    """A field of the load at this position."""
+    """A field of the integer at this position."""
 
-    load: int
+    source: int
     field: Field
 
 
@@ -57,9 +58,11 @@ Term = Code | Paired | int
 
 
 def planes_of(region: Region, dot: Dot) -> int:
-    """How many of a 16-bit right operand's neighbours along K share a stored item."""
-    is_of_halves = region.values[dot.right].dtype in HALVES
-    return streamed(region, dot.right, dot.columns, dot.axis).depth_run if is_of_halves else 1
+    """How many of a 16-bit right operand's neighbours along K share a stored item. 0 if it is not packed."""
+    if region.values[dot.right].dtype not in HALVES:
+        return 0
+    stream = streamed(region, dot.right, dot.columns, dot.axis)
+    return stream.depth_run if max(stream.depth_run, stream.packed) > 1 else 0
 
 
 def parts_of(term: Term) -> list[Term]:
@@ -73,7 +76,7 @@ def terms_in_pairs(region: Region, dot: Dot, planes: int, plane: int) -> dict[in
 
     That is the operand itself unless, say, its scales are float32.
     """
-    view = _Plane(region, {dot.axis: planes * dot.axis + plane}, region.values[dot.right].dtype)
+    view = _Plane(region, dot, planes * dot.axis + plane)
     try:
         return view.terms(dot.right)
     except _TooLong:
@@ -86,27 +89,27 @@ class _TooLong(Exception):
 
 @dataclass(frozen=True)
 class _Bits:
-    """An integer, extended to 64 bits. Each of them is that bit of a load, or None for zero."""
+    """An integer, extended to 64 bits. Each of them is that bit of a source, or None for zero."""
 
-    load: int
+    source: int
     places: tuple[int | None, ...]
 
     def held_in(self, dtype: DType) -> "_Bits":
         kept = self.places[: dtype.bits]
-        return _Bits(self.load, kept + (None if dtype == UINT8 else kept[-1],) * (_WORD_BITS - dtype.bits))
+        return _Bits(self.source, kept + (None if dtype == UINT8 else kept[-1],) * (_WORD_BITS - dtype.bits))
 
     def masked(self, mask: int) -> "_Bits":
-        return _Bits(self.load, tuple(x if mask >> i & 1 else None for i, x in enumerate(self.places)))
+        return _Bits(self.source, tuple(x if mask >> i & 1 else None for i, x in enumerate(self.places)))
 
     def shifted_left(self, count: int) -> "_Bits":
-        return _Bits(self.load, ((None,) * count + self.places)[:_WORD_BITS])
+        return _Bits(self.source, ((None,) * count + self.places)[:_WORD_BITS])
 
     def shifted_right(self, count: int) -> "_Bits":
-        return _Bits(self.load, self.places[count:] + self.places[-1:] * count)
+        return _Bits(self.source, self.places[count:] + self.places[-1:] * count)
 
     @property
     def field(self) -> Field | None:
-        """If they are consecutive bits of the load, below zeros or below copies of the highest."""
+        """If they are consecutive bits of the source, below zeros or below copies of the highest."""
         low, sign = self.places[0], self.places[-1]
         if low is None:
             return None
@@ -116,10 +119,12 @@ class _Bits:
 
 
 class _Plane:
-    """A region's values where an axis stands for an index such as `2 * k + 1`."""
+    """A region's values where a product's axis stands for an index such as `2 * k + 1`."""
 
-    def __init__(self, region: Region, at: dict[Symbol, Expr], half: DType) -> None:
-        self._region, self._at, self._half, self._visits = region, at, half, itertools.count()
+    def __init__(self, region: Region, dot: Dot, index: Expr) -> None:
+        self._region, self._at, self._visits = region, {dot.axis: index}, itertools.count()
+        self._half = region.values[dot.right].dtype
+        self._weight = streamed(region, dot.right, dot.columns, dot.axis).load.input
 
     def _value(self, position: int) -> Value:
         if next(self._visits) > _MOST_VISITS:
@@ -152,7 +157,7 @@ class _Plane:
             return position if self._half.literal(float(value.literal)) == value.literal else None
         whole_numbers, bits = whole_numbers_of(self._half), self._bits(position)
         if bits and bits.field and 2**bits.field.bits < whole_numbers[1]:
-            return Code(bits.load, bits.field)
+            return Code(bits.source, bits.field)
         possible = range_of(values, position, self._chosen)
         if not lies_within(possible, whole_numbers):
             return None
@@ -211,7 +216,18 @@ class _Plane:
             case Apply(op=op, args=(source, other)):
                 if (number := self._number(other)) is not None and (bits := self._bits(source)):
                     found = _after(op, bits, number, value.dtype)
+        found = found or self._computed_bits(position)
         return found and found.held_in(value.dtype)
+
+    def _computed_bits(self, position: int) -> _Bits | None:
+        """What each lane takes from the weight in its own way, as by a shift that differs by column."""
+        values, value = self._region.values, self._region.values[position]
+        is_of_the_weight = any(load.input == self._weight for load in loads_for(self._region, [position]))
+        if not is_of_the_weight or (isinstance(value, Apply) and value.op in PAIRED_OPS):
+            return None
+        low, high = range_of(values, position, self._chosen) or whole_numbers_of(value.dtype)
+        count = max(high, ~low, 1).bit_length() + (low < 0)
+        return _Bits(position, (*range(count), *[count - 1 if low < 0 else None] * (_WORD_BITS - count)))
 
 
 def _after(op: str, bits: _Bits, number: int, dtype: DType) -> _Bits | None:
