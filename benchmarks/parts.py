@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from benchmarks.cases import attention, chains, finetuning, matmuls, pairs, reductions, serving, small
-from benchmarks.cases.models import decoding, prefill, training, without_each_overlap
+from benchmarks.cases.models import decoding, half_padded, prefill, training, without_each_overlap
 from inductor_ext.calibrate import cases as calibration
 from inductor_ext.cli.llama import SIZES, Config
 from inductor_ext.measure import programs, served
@@ -104,6 +104,15 @@ PARTS = {
         reductions.LONG_ROWS, (reduction(programs.row_sum, 2, 512, "long-rows"),), ("softmax-4x4194304",)
     ),
     "attention": Part(attention.CASES, (attention.attention(attention.on_a_cache, 1, 16, 16, 4),)),
+    "encoder": Part(
+        (half_padded(8, 2048, num_hidden_layers=6),),
+        (
+            half_padded(
+                1, 8, num_hidden_layers=1, hidden_size=32, intermediate_size=16, num_attention_heads=2
+            ),
+        ),
+        models=True,
+    ),
     "pairs": Part(pairs.CASES, (pairs.case(pairs.causal_silu, *[(1, 16, 16)] * 3),)),
     "launches": Part(chains.CHAINS, (chains.chain(chains.matmuls, 1),), ("softmaxes-32",)),
     "llama-1b": Part((prefill("1b", 512), prefill("1b", 2048)), (prefill("tiny", 5, _TINY),), models=True),
@@ -147,7 +156,7 @@ NAMES = (FORMS, NUMERICS, SANITISER, *PARTS, MAX_AUTOTUNE)
 
 _LIKE_ANOTHER = (
     *("skinny", "tma", "norms", "attention", "overlap", "small", "sums", "norm-backward"),
-    *("llama-1b", "llama-long", "llama-8b", "heads", "lora", "narrow", "experts", "pairs"),
+    *("llama-1b", "llama-long", "llama-8b", "heads", "lora", "narrow", "experts", "pairs", "encoder"),
 )
 REHEARSED = tuple(name for name in NAMES if name not in _LIKE_ANOTHER)
 """Each tiny case costs seconds, so the others are rehearsed only when they are named."""

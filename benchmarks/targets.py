@@ -124,6 +124,7 @@ TARGETS = (
     ),
     Target("paged attention, 102 us over ours", _tagged("paged"), _within(102), 1.0, modes=(CUDA_GRAPH,)),
     Target("latent attention, over Inductor", _tagged("latent"), speedup, 3.0),
+    Target("ModernBERT, half padding, over Inductor", _tagged("padded-encoder"), speedup, 1.3),
     Target("scoring, over Inductor", _tagged("scoring"), speedup, 1.2),
     Target("a head and its loss, over Inductor", _tagged("head"), speedup, 1.05),
     Target("chunk_loss, trained head, over Inductor", _tagged("chunked-head-trained"), speedup, 0.8),

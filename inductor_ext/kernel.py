@@ -64,7 +64,7 @@ class Kernel:
         )
         if spec.options.verify:
             launch = functools.partial(self._verifying, launch, source, variant.region, arguments)
-        return kept_apart(launch, apart)
+        return kept_apart(launch, spec.region, apart)
 
     def _verifying(
         self,

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from schedules.target import Target
 from schedules.units import clamp, next_power_of_two
 
-_WIDEST_BLOCK, _TALLEST_BLOCK_ELEMENTS = 256, 2048
+WIDEST_BLOCK = 256
+"""A row of no more columns lies in one tile."""
+_TALLEST_BLOCK_ELEMENTS = 2048
 _ELEMENTS_PER_WARP, _MOST_WARPS = 128, 8
 
 
@@ -33,8 +35,8 @@ def deduce(problem: Copy, target: Target) -> CopySchedule:
 
     A block takes several rows only once every multiprocessor has work.
     """
-    columns = max(min(next_power_of_two(problem.columns), _WIDEST_BLOCK), problem.group_columns)
+    columns = max(min(next_power_of_two(problem.columns), WIDEST_BLOCK), problem.group_columns)
     share = next_power_of_two(problem.rows * problem.columns // target.chip.multiprocessors)
-    elements = clamp(share, _WIDEST_BLOCK, _TALLEST_BLOCK_ELEMENTS)
+    elements = clamp(share, WIDEST_BLOCK, _TALLEST_BLOCK_ELEMENTS)
     rows = clamp(elements // columns, 1, next_power_of_two(problem.rows))
     return CopySchedule(rows, columns, clamp(rows * columns // _ELEMENTS_PER_WARP, 1, _MOST_WARPS))

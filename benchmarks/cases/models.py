@@ -41,6 +41,28 @@ def training(size, tokens, config=None):
     )
 
 
+class PaddedEncoder(torch.nn.Module):
+    """transformers' ModernBERT, unmodified."""
+
+    def __init__(self, **sizes):
+        super().__init__()
+        import transformers
+
+        self.model = transformers.ModernBertModel(transformers.ModernBertConfig(**sizes))
+        self.bfloat16().eval().requires_grad_(False)
+
+    def forward(self, tokens, mask):
+        return self.model(input_ids=tokens, attention_mask=mask).last_hidden_state
+
+
+def half_padded(rows, tokens, **sizes):
+    def inputs():
+        mask = (torch.arange(tokens) < tokens // 2).long().repeat(rows, 1)
+        return torch.randint(1000, (rows, tokens)), mask
+
+    return Case(f"modernbert-{rows}x{tokens}", lambda: PaddedEncoder(**sizes), inputs, ("padded-encoder",))
+
+
 class Decoder(torch.nn.Module):
     """One token against a static cache that is full of random keys and values."""
 

@@ -37,8 +37,9 @@ def cell(kind, rows):
 
 
 def delta_step(*inputs):
-    """On a copy of the state, so that every call has the same one."""
-    return served_attention.delta_rule(*inputs[:-1], inputs[-1].clone())
+    """The new state is returned, so that every call has the same old one."""
+    state = inputs[-1].clone()
+    return served_attention.delta_rule(*inputs[:-1], state), state
 
 
 DELTA_RULE = Case("delta-rule-16", lambda: delta_step, served_attention.delta_inputs(16))

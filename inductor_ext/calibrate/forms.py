@@ -289,6 +289,8 @@ FORMS = (
     # Reductions.
     Form("state-in-place", served_attention.delta_rule, served_attention.delta_inputs(4, 8),
          ("update in place",)),
+    Form("shifted-window", served_attention.short_convolution, served_attention.convolution_inputs(16, 2000),
+         ("update in place",)),
     Form("row-in-a-warp", softmax, _rows(8, 256), ("rows", "within a warp")),
     Form("row-across-warps", softmax, _rows(1024, 8000), ("rows", "across warps", "on chip")),
     Form("streamed-softmax", softmax, _rows(512, 100_003), ("streamed", "max")),

@@ -27,7 +27,7 @@ def traits_of(
         "input read at several places": len(inputs) > len(set(inputs)),
         "scatter": any(store.subscripts for store in region.stores),
         "column swap": any(isinstance(value, Swap) for value in region.values),
-        "update in place": region.whole_rows and any(output.in_place for output in region.outputs),
+        "update in place": any(tensor.updated_by is not None for tensor in region.inputs),
         "random numbers": region.draws,
         "padded copy": region.kind == "copy",
     }

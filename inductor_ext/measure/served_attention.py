@@ -75,6 +75,17 @@ def delta_inputs(rows: int, heads: int = 32, width: int = 128) -> Inputs:
     return draw
 
 
+def short_convolution(x: Tensor, window: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
+    """One step, which shifts the window of each channel's last inputs in place."""
+    joined = torch.cat([window, x[..., None]], -1)
+    window.copy_(joined[..., 1:])
+    return F.normalize(F.silu((joined * taps).sum(-1)), dim=-1), window
+
+
+def convolution_inputs(rows: int, channels: int) -> Inputs:
+    return lambda: _normal((rows, channels), (rows, channels, 3), (channels, 4))
+
+
 def mxfp4_weights(x: Tensor, blocks: Tensor, scales: Tensor, table: Tensor) -> Tensor:
     """Two codes of 4 bits to a byte, and a power of two for each 32, as transformers unpacks them."""
     values = x.new_empty(*blocks.shape[:2], 32)

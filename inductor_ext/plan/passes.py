@@ -5,6 +5,7 @@ from collections.abc import Callable
 from inductor_ext.fx.matmuls import is_matmul
 from inductor_ext.plan.declined import Declined
 from inductor_ext.plan.graph.agreement import note_agreements
+from inductor_ext.plan.graph.copies import cast_copies
 from inductor_ext.plan.graph.counters import gather_counters
 from inductor_ext.plan.graph.joins import distribute_over_joins
 from inductor_ext.plan.graph.reassociation import reassociate
@@ -21,11 +22,13 @@ from inductor_ext.plan.proposals.norms import fold_norms
 from inductor_ext.plan.proposals.reductions import take_reductions
 from inductor_ext.plan.proposals.splits import split_products
 from inductor_ext.plan.proposals.unstored import take_unstored
+from inductor_ext.plan.proposals.windows import take_windows
 from inductor_ext.plan.workspace import Workspace
 
 PASSES: list[Callable[[Workspace], None]] = [
     drop_implied_dependencies,
     calculate_sizes,
+    cast_copies,
     lambda workspace: note_agreements(workspace.graph),
     reassociate,
     take_attention,
@@ -42,6 +45,7 @@ PASSES: list[Callable[[Workspace], None]] = [
     fold_norms,
     split_products,
     take_links,
+    take_windows,
     gather_counters,
 ]
 

@@ -1,6 +1,6 @@
 """A region together with what its tensors and sizes stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import torch
@@ -37,6 +37,14 @@ class Candidate(Generic[Handle]):
         return Candidate(
             region, tuple(inputs[i] for i in used_inputs), tuple(self.sizes[i] for i in used_sizes), kept
         )
+
+    def updating(self, source: Handle, output: int) -> "Candidate[Handle]":
+        """With an output written over an input. Outputs are given their destinations in order."""
+        inputs, outputs, position = [*self.region.inputs], [*self.region.outputs], self.inputs.index(source)
+        outputs[output] = replace(inputs[position], in_place=True)
+        inputs[position] = replace(inputs[position], updated_by=output)
+        region = replace(self.region, inputs=tuple(inputs), outputs=tuple(outputs))
+        return replace(self, region=region, destinations=(*self.destinations, source))
 
     def evaluated(self, size: Expr) -> int | torch.SymInt:
         return evaluate(size, self.region.bind(self.sizes))

@@ -47,6 +47,8 @@ class Tensor:
     """Its first element lies on a 16-byte boundary."""
     in_place: bool = False
     """An output that exists already, of which only some elements are written."""
+    updated_by: int | None = None
+    """For an input such as a recurrent state: the output that is the same memory."""
 
 
 @dataclass(frozen=True)

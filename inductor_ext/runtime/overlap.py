@@ -21,7 +21,7 @@ def flat_memory(tensor: Tensor) -> Tensor:
 
 
 def must_lie_apart(region: Region, sizes: Sequence[int]) -> Apart:
-    """Each tensor that is written in place, from each other one."""
+    """Each tensor that is written in place, from each other one but the input that it updates."""
     written = [position for position, tensor in enumerate(region.tensors) if tensor.in_place]
     if not written:
         return ()
@@ -33,10 +33,16 @@ def must_lie_apart(region: Region, sizes: Sequence[int]) -> Apart:
         for tensor in region.tensors
     ]
     pairs = ((x, y) for y in written for x in (*range(len(region.inputs)), *written) if x < y)
-    return tuple((x, y, -span_bytes[y], span_bytes[x]) for x, y in pairs)
+    return tuple((x, y, -span_bytes[y], span_bytes[x]) for x, y in pairs if (x, y) not in _updates(region))
 
 
-def kept_apart(launch: Launcher, apart: Apart) -> Launcher:
+def _updates(region: Region) -> list[tuple[int, int]]:
+    """The positions, among all tensors, of each input that is updated and of its output."""
+    updated = ((x, tensor.updated_by) for x, tensor in enumerate(region.inputs))
+    return [(x, len(region.inputs) + output) for x, output in updated if output is not None]
+
+
+def kept_apart(launch: Launcher, region: Region, apart: Apart) -> Launcher:
     """A launch that first looks for overlaps. A shortcut has that test in it already."""
     written = {y for _, y, _, _ in apart}
 
@@ -46,7 +52,7 @@ def kept_apart(launch: Launcher, apart: Apart) -> Launcher:
         if not clashes:
             launch(tensors, addresses)
             return
-        clashing = {position for pair in clashes for position in pair}
+        clashing = {position for pair in (*clashes, *_updates(region)) for position in pair}
         copies = [_copy(each) if position in clashing else each for position, each in enumerate(tensors)]
         # Destinations that overlap each other are written by one launch each, while the rest go to copies.
         for turn in sorted(clashing.intersection(written)):

@@ -50,13 +50,12 @@ def may_update(region: Region, output: int, source: int) -> bool:
 
 
 def reads_what_it_stores_over(region: Region, store: Store) -> bool:
-    """True of every store in `overwritable`, under any sizes and with its statistics in any form."""
+    """True of an update, and of every store in `overwritable`, under any sizes and in any form."""
     tensor = region.tensor_of(store)
-    is_an_update = tensor.in_place and region.whole_rows  # Its other outputs may read the old value too.
-    roots = roots_of(region.stores) if is_an_update else [store.value]
-    needed = (region.values[x] for x in region.needed_for(roots, through_accumulations=is_an_update))
+    needed = (region.values[x] for x in region.needed_for([store.value], through_accumulations=False))
     alike = (x for x in needed if isinstance(x, Load) and region.tensor_of(x).dtype == tensor.dtype)
-    return len(store.axes) == 2 and any(x.address == store.address for x in alike)
+    is_an_update = any(each.updated_by == store.output for each in region.inputs)
+    return is_an_update or (len(store.axes) == 2 and any(x.address == store.address for x in alike))
 
 
 def _has_one_owner(region: Region, store: Store) -> bool:

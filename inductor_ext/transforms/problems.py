@@ -347,8 +347,13 @@ def describe_reduction(
     def item_bytes(access: Load | Store) -> int:
         return region.tensor_of(access).dtype.bytes()
 
-    def contiguous_bytes(axis: Symbol) -> int:
-        return sum(item_bytes(tile) for tile in tiles if abs(_stride(region, sizes, tile, axis)) == 1)
+    def repeated_bytes(access: Load | Store) -> float:
+        share = _repeated_share(region, access, sizes, rounded) if isinstance(access, Load) else 0
+        return item_bytes(access) * share
+
+    def contiguous_bytes(axis: Symbol) -> float:
+        along = (tile for tile in tiles if abs(_stride(region, sizes, tile, axis)) == 1)
+        return sum(item_bytes(tile) - repeated_bytes(tile) for tile in along)
 
     across_rows = contiguous_bytes(region.rows) > contiguous_bytes(rows.axis)
     contiguous = region.rows if across_rows else rows.axis
@@ -369,9 +374,7 @@ def describe_reduction(
         column_sums=rows.column_sums,
         splits=_batch(region, extent),
         peeled=peeled,
-        shared_bytes=sum(
-            item_bytes(x) * _repeated_share(region, x, sizes, rounded) for x in rows.streamed_loads.values()
-        ),
+        shared_bytes=sum(map(repeated_bytes, rows.streamed_loads.values())),
     )
 
 

@@ -59,11 +59,31 @@ def test_a_step_and_its_new_state(fn, dynamic, is_in_place):
         with torch.device("cuda"):
             return (lambda *inputs: (fn(*inputs), inputs[-1])), delta_inputs(3, 2, 40)()
 
-    ours = [each.spec.region for each in run(build, dynamic=dynamic).launches if each.kind == "ours"]
+    launched = run(build, dynamic=dynamic).launches
+    ours = [each.spec.region for each in launched if each.kind == "ours"]
     assert ours
-    assert any(output.in_place for region in ours for output in region.outputs) == (
-        is_in_place and not dynamic
-    )
+    is_in_place &= not dynamic
+    assert any(output.in_place for region in ours for output in region.outputs) == is_in_place
+    assert len(launched) == 1 or not is_in_place
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize("fn", [delta_rule, with_products])
+def test_a_state_that_is_kept_in_16_bits(fn):
+    """The step reads back what it has stored, and so has to see the rounding."""
+
+    def step(*inputs):
+        wide = inputs[-1].to(inputs[0].dtype, copy=True)
+        result = fn(*inputs[:-1], wide)
+        return result, inputs[-1].copy_(wide).float().sum(-2), inputs[-1]
+
+    def build():
+        with torch.device("cuda"):
+            *others, state = delta_inputs(3, 2, 40)()
+        return step, (*others, state.bfloat16())
+
+    [launch] = run(build).launches
+    assert any(output.in_place for output in launch.spec.region.outputs)
 
 
 @pytest.mark.virtual_gpu
@@ -76,7 +96,51 @@ def test_a_short_convolutions_step_joins_the_norm_that_reads_it():
     recorded = run(
         lambda: (step, [randn(*shape, dtype=F32) for shape in [(3, 70), (3, 70, 4), (70, 1, 4), (70,)]])
     )
-    assert kinds(recorded) and "extern" not in {each.kind for each in recorded.launches}
+    assert {each.kind for each in recorded.launches} == {"ours"}
+
+
+def shifted(window, x, other):
+    old = window.clone()
+    window.copy_(torch.cat([window, x], -1)[..., x.shape[-1] :])
+    return old.cumsum(0)
+
+
+def shifted_right(window, x, other):
+    window.copy_(torch.cat([x, window], -1)[..., : window.shape[-1]])
+
+
+def from_the_next_row(window, x, other):
+    window.copy_(torch.cat([torch.cat([window[1:], window[:1]])[..., 2:], x], -1))
+
+
+def appends_what_is_overwritten(window, x, other):
+    window.copy_(torch.cat([window, x], -1)[..., 2:])
+    x.mul_(2)
+
+
+def in_two_windows(window, x, other):
+    other.copy_(torch.cat([other, window[..., :2]], -1)[..., 2:])
+    window.copy_(torch.cat([window, x], -1)[..., 2:])
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize(
+    ("fn", "width", "in_place"),
+    [
+        (shifted, 3, 1),
+        (shifted_right, 200, 1),
+        (shifted_right, 300, 0),
+        (from_the_next_row, 4, 0),
+        (appends_what_is_overwritten, 4, 0),
+        (in_two_windows, 4, 1),
+    ],
+)
+def test_a_window_is_shifted_in_place_only_where_nothing_needs_the_old_one(fn, width, in_place):
+    def step(x, window, other):
+        return [each for each in (fn(window, x, other), window, x, other) if each is not None]
+
+    recorded = run(lambda: (step, [randn(5, 70, n) for n in (2, width, width)]))
+    assert len(kinds(recorded)) == in_place
 
 
 @pytest.mark.numerical

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
-from inductor_ext.fx.nodes import fake, op_name
+from inductor_ext.fx.nodes import fake, op_name, size_bytes
 from inductor_ext.fx.placement import COLUMN, ROW
 from inductor_ext.fx.reductions import is_reduction, operand_of, reduced_dims
 from inductor_ext.plan.baseline import Boundary, is_unrolled
@@ -163,4 +163,6 @@ def _price(grown: Grower, candidate: Candidate[Node], change: Change, pricing: P
         schedule = reduction.deduce(problem, target)
         ours_us, once_us = (reduction.predict_us(each, schedule, target) for each in (problem, once))
         theirs_us -= max(ours_us - once_us, 0)
+    if candidate.destinations and problem.across_rows:  # Inductor writes such a state in a pass of its own.
+        theirs_us += streaming_us(sum(map(size_bytes, candidate.destinations)), target)
     return Price(kernels_us + added.us(target), theirs_us, margin, f"with Inductor: {cause}")

@@ -4,7 +4,6 @@ new = state * decay + k * delta;  state.copy_(new);  (new * q).sum(-2)  ->  one 
 """
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from torch.fx import Node
 
@@ -19,7 +18,7 @@ def with_states_in_place(
     candidate: Candidate[Node], outputs: list[Node], inside: Collection[Node], sizes: Sizes
 ) -> tuple[Candidate[Node], list[Node]]:
     """`inside` are the nodes that only this kernel computes. Also gives what each output now stands for."""
-    region, outputs, destinations = candidate.region, list(outputs), []
+    outputs = list(outputs)
     for position, node in enumerate(outputs):
         if not (write := _only_write_of(node, inside)):
             continue
@@ -29,17 +28,10 @@ def with_states_in_place(
         readers = {x for x in final_readers(state.users) if op_name(x) not in SIZE_QUERIES} - {write}
         is_private = state.op == "placeholder" and readers <= set(inside) and state in candidate.inputs
         is_read_once = not any(_is_a_view_of(x, state) for x in candidate.inputs)
-        if (
-            is_alike
-            and is_private
-            and is_read_once
-            and may_update(region, position, source := candidate.inputs.index(state))
-        ):
-            tensors = list(region.outputs)
-            tensors[position] = replace(region.inputs[source], in_place=True)
-            region, outputs[position] = replace(region, outputs=tuple(tensors)), new
-            destinations.append(state)
-    return replace(candidate, region=region, destinations=tuple(destinations)), outputs
+        is_possible = is_alike and is_private and is_read_once
+        if is_possible and may_update(candidate.region, position, candidate.inputs.index(state)):
+            candidate, outputs[position] = candidate.updating(state, position), new
+    return candidate, outputs
 
 
 def _is_a_view_of(node: Node, base: Node) -> bool:
