@@ -106,11 +106,7 @@ PARTS = {
     "attention": Part(attention.CASES, (attention.attention(attention.on_a_cache, 1, 16, 16, 4),)),
     "encoder": Part(
         (half_padded(8, 2048, num_hidden_layers=6),),
-        (
-            half_padded(
-                1, 8, num_hidden_layers=1, hidden_size=32, intermediate_size=16, num_attention_heads=2
-            ),
-        ),
+        (half_padded(1, 8, num_hidden_layers=1, hidden_size=24, intermediate_size=16),),
         models=True,
     ),
     "pairs": Part(pairs.CASES, (pairs.case(pairs.causal_silu, *[(1, 16, 16)] * 3),)),
