@@ -45,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _model_and_options(arguments: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
     options = dict(arguments.option)
     split_settings(None, options)  # A misspelt option should not wait for the model to be built.
-    return Model(arguments.model, arguments.dtype, arguments.batch, arguments.tokens, arguments.step), options
+    sizes = arguments.batch, arguments.tokens
+    return Model(arguments.model, arguments.dtype, *sizes, arguments.step, arguments.layers), options
 
 
 def _explain(arguments: argparse.Namespace) -> int:
@@ -115,6 +116,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--batch", metavar="N", type=_count, help="for a Hugging Face model (default: 1)")
     add("--tokens", metavar="N", type=_count, help=f"for a Hugging Face model (default: {DEFAULT_TOKENS})")
+    add(
+        "--layers",
+        metavar="N",
+        type=_count,
+        help="only the first layers of a Hugging Face model",
+    )
     add("--traceback", action="store_true", help="show the traceback of an error")
     shared.set_defaults(step="forward")
 

@@ -39,13 +39,15 @@ class Model:
     batch: int | None = None
     tokens: int | None = None
     step: Literal["forward", "decode", "train"] = "forward"
+    layers: int | None = None
 
     def build(self, device: str) -> Workload:
         if ":" not in self.name or Path(self.name).is_dir():
             return _from_config(self, device)
-        if self.batch or self.tokens:
+        if self.batch or self.tokens or self.layers:
             raise BadInput(
-                f"--batch and --tokens are for Hugging Face models; {self.name} makes its own inputs"
+                f"--batch, --tokens and --layers are for Hugging Face models; "
+                f"{self.name} makes its own inputs"
             )
         if self.step == "decode":
             raise BadInput(f"--step decode is for Hugging Face models; have {self.name} return its own step")
@@ -109,6 +111,8 @@ def _from_config(model: Model, device: str) -> Workload:
         raise BadInput(f"cannot read a Hugging Face configuration for {model.name}: {cause}") from error
 
     _refuse_quantised(model, config)
+    if model.layers:
+        _keep_first_layers(model, config.get_text_config(), model.layers)
     named = _architecture(model, config, transformers)
     with torch.device(device), _default_dtype(getattr(torch, model.dtype or DEFAULT_DTYPE)):
         network = (
@@ -136,6 +140,16 @@ def _refuse_quantised(model: Model, config: Any) -> None:
             f"{model.name} is quantised ({signs[0]}), and its layers cannot be built without its weights. "
             f"Give module:function that loads it, or for the dense model a copy without {signs[0]}"
         )
+
+
+def _keep_first_layers(model: Model, config: Any, count: int) -> None:
+    """A list with an entry for each layer, such as their types, is cut too."""
+    if (whole := getattr(config, "num_hidden_layers", 0)) < count or config.is_encoder_decoder:
+        raise BadInput(f"--layers needs one stack of at least {count} layers, which {model.name} lacks")
+    for name, value in vars(config).items():
+        if "layer" in name and isinstance(value, list) and len(value) == whole:
+            setattr(config, name, value[:count])
+    config.num_hidden_layers = count
 
 
 def _architecture(model: Model, config: Any, transformers: Any) -> Any:

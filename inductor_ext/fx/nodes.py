@@ -81,7 +81,8 @@ def require_known_arguments(node: Node, known: Collection[str]) -> None:
 
 
 def element_count(node: Node) -> int:
-    return math.prod(map(hint, fake(node).shape)) if is_tensor(node) else 0
+    value = fake(node)
+    return math.prod(map(hint, value.shape)) if isinstance(value, torch.Tensor) else 0
 
 
 def size_bytes(node: Node) -> int:

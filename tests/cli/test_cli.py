@@ -8,6 +8,7 @@ import torch
 
 from inductor_ext.cli import demo, llama
 from inductor_ext.cli.main import main
+from inductor_ext.cli.models import BadInput, Model
 
 CONFIGS = Path(__file__).parent / "configs"
 EXAMPLES = "tests.cli.examples"
@@ -174,3 +175,13 @@ def test_a_bad_flag_is_named(flags, message, capsys):
 def test_the_traceback_is_there_on_request():
     with pytest.raises(RuntimeError, match="no checkpoint"):
         main(["explain", f"{EXAMPLES}:failing", "--traceback"])
+
+
+def test_layers_keeps_the_first_ones_and_their_types(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    kinds = ["sliding_attention", "full_attention", "full_attention"]
+    transformers.Gemma3TextConfig(num_hidden_layers=3, layer_types=kinds).save_pretrained(tmp_path)
+    network = Model(str(tmp_path), layers=2).build("meta").fn
+    assert (len(network.layers), network.config.layer_types) == (2, kinds[:2])
+    with pytest.raises(BadInput, match="at least 4 layers"):
+        Model(str(tmp_path), layers=4).build("meta")

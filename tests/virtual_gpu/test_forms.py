@@ -11,6 +11,7 @@ from inductor_ext.calibrate.form_check import precision_of
 from inductor_ext.calibrate.forms import FORMS
 from inductor_ext.codegen import pipeline
 from inductor_ext.measure import accuracy
+from inductor_ext.runtime import overlap
 from tests.virtual_gpu import gpu
 from tests.virtual_gpu.emulator import launch as emulator
 
@@ -56,8 +57,9 @@ def check(form):
 
     with precision_of(form):
         compiled = torch.compile(form.function, backend="inductor_ext", options=form.all_options)
-        with gpu.recording() as recorded:
+        with gpu.recording() as recorded, mock.patch.object(overlap, "_copy") as copy_for_an_overlap:
             got = compiled(*copies())
+        copy_for_an_overlap.assert_not_called()
         eager, exact = form.function(*copies()), accuracy.in_float64(form.function, copies())
 
     wanted = {INSTEAD_OF_WGMMA[gpu.target_here()] if x == "wgmma" else x for x in form.traits}

@@ -37,12 +37,12 @@ def unpacking_of(anchor: Node, base: Node, fusion: Fusion) -> set[Node]:
     """The nodes that make an operand from what is stored, if that spares a copy of it."""
     if not all(map(is_matmul, final_readers(base.users))):
         return set()
-    ancestors = _ancestors(anchor, base, fusion)
+    ancestors, few = _ancestors(anchor, base, fusion), _SMALL_SHARE * element_count(base)
     reads: dict[Node, Reads] = {}
     for node in sorted(ancestors):
         through = _read_through(node, reads)
         is_private = ancestors.issuperset(node.users) or node is base
-        is_side_input = is_private and element_count(node) <= _SMALL_SHARE * element_count(base)
+        is_side_input = is_private and element_count(node) <= few
         # What nothing else needs joins even if that reads as much, since it spares a launch.
         reads_less = is_tensor(node) and sum(through.values()) < size_bytes(node) + is_private
         if view_source(node) or gathers_rows(node) or is_side_input or reads_less:

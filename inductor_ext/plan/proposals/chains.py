@@ -11,7 +11,7 @@ from inductor_ext.fx.matmuls import MATMUL_OPS, is_matmul, is_plain_product, ope
 from inductor_ext.fx.nodes import fake, op_name, size_bytes
 from inductor_ext.fx.placement import BATCH, KEY, M
 from inductor_ext.fx.reductions import is_reduction
-from inductor_ext.fx.views import view_source
+from inductor_ext.fx.views import final_readers, view_source
 from inductor_ext.plan.adjacency import Adjacency
 from inductor_ext.plan.baseline import inductors_us
 from inductor_ext.plan.calls import cost_of_node
@@ -89,11 +89,13 @@ def take_chains(workspace: Workspace) -> None:
 
 
 def _may_join(workspace: Workspace, chain: Chain) -> bool:
-    """No product would lose more: a launch that it shares with its siblings."""
+    """No product has siblings, with which it would share a launch, or which need what lies between."""
     products = chain.products
     if chain.width > nested.WIDEST_TILE or not all(map(workspace.is_open, [chain.outer, *chain.inners])):
         return False
-    readers = (user for product in products[:-1] for user in operands_of(product)[0].users)
+    middle, _ = workspace.fusion.views_behind(chain.outer, operands_of(chain.outer)[chain.side])
+    readers = [user for product in products[:-1] for user in operands_of(product)[0].users]
+    readers += final_readers(middle.users)
     return not any(is_matmul(x) and x not in products for x in readers)
 
 
