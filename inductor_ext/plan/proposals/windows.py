@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from inductor_ext.errors import Unsupported
 from inductor_ext.fx.matmuls import is_matmul
-from inductor_ext.fx.nodes import fake, op_name, scope_of, size_bytes, tensor_inputs
+from inductor_ext.fx.nodes import fake, is_tensor, op_name, scope_of, size_bytes, tensor_inputs
 from inductor_ext.fx.placement import COLUMN, ROW
 from inductor_ext.fx.sizes import Sizes
 from inductor_ext.fx.translator import Translator
@@ -32,17 +32,17 @@ aten = torch.ops.aten
 def take_windows(workspace: Workspace) -> None:
     for write in workspace.graph.find_nodes(op="call_function", target=aten.copy_.default):
         window, new = write.args[:2]
-        if _is_a_window(window, write, workspace) and isinstance(new, Node) and len(new.users) == 1:
+        if is_tensor(new) and len(new.users) == 1 and _is_a_window(window, new, write, workspace):
             with contextlib.suppress(Unsupported):
                 proposal = _proposal(workspace, window, new)
                 write.prepend(new)  # The launch goes there, so every other reader sees the old window.
                 decide(workspace, proposal)
 
 
-def _is_a_window(window: Node, write: Node, workspace: Workspace) -> bool:
+def _is_a_window(window: Node, source: Node, write: Node, workspace: Workspace) -> bool:
     """An input with rows that fit a tile, which nothing else writes, and which is read before this write."""
-    old, new = fake(window), fake(write.args[1])
-    if window.op != "placeholder" or scope_of(write) or not (isinstance(new, torch.Tensor) and old.ndim):
+    old, new = fake(window), fake(source)
+    if window.op != "placeholder" or scope_of(write) or not old.ndim:
         return False
     is_short = isinstance(old.shape[-1], int) and old.shape[-1] <= WIDEST_BLOCK and old.is_contiguous()
     readers = set(final_readers(window.users)) - {write}
