@@ -85,7 +85,8 @@ def forced_into_memory(inputs: Iterable[Node]) -> list[Node]:
 
 
 def _is_never_stored(node: Node) -> bool:
-    is_inlined = _is_inductors_pointwise(node) and all(map(inductor_would_inline, node.users))
+    is_pointwise_there = _is_inductors_pointwise(node) or (is_tensor(node) and is_unrolled(node))
+    is_inlined = is_pointwise_there and all(map(inductor_would_inline, node.users))
     return is_inlined and not _is_stored_for_reuse(node)
 
 

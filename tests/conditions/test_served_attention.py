@@ -73,7 +73,7 @@ def test_stale_nan_in_unused_pages_and_slots_does_not_spread():
     assert is_bounded(seen[0])
 
 
-@pytest.mark.numerical
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_loaded", [False, True], ids=["after a length", "a position for each"])
 def test_nor_does_it_with_several_queries(is_loaded):
     def fn(q, keys, values, table, ends):

@@ -5,7 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext import explain
-from inductor_ext.measure.served_attention import delta_inputs, delta_rule
+from inductor_ext.measure.served_attention import (
+    convolution_inputs,
+    delta_inputs,
+    delta_rule,
+    short_convolution,
+)
 from tests.conditions.running import kinds, run
 from tests.support.harness import F32, compiled, launches, randn
 
@@ -152,3 +157,23 @@ def test_a_convolution_of_a_tensor_with_itself():
     with launches() as seen:
         torch.testing.assert_close(compiled(fn)(x), fn(x))
     assert seen
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}])
+def test_a_convolution_that_is_written_out_costs_no_further_launch(options):
+    with torch.device("meta"):
+        report = explain(short_convolution, convolution_inputs(16, 8192)(), options=options)
+    assert report.kernels
+    assert options or report.totals.launches <= report.inductors_totals.launches
+
+
+@pytest.mark.numerical
+def test_a_number_is_copied_into_a_state():
+    def fn(x, state):
+        state.copy_(2)
+        return x.softmax(-1)
+
+    state = randn(3, 4)
+    with launches() as seen:
+        compiled(fn)(randn(3, 40), state)
+    assert seen and (state == 2).all()

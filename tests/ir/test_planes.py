@@ -84,6 +84,18 @@ def test_so_has_each_that_is_packed_along_n(name):
     assert "lop3" in text or name in NEAR_MISSES
 
 
+@pytest.mark.gpu
+def test_shifts_that_are_loaded_may_be_out_of_range():
+    def layer(x, w, shifts, scale):
+        return x @ (((w[..., None] >> shifts) & 15).flatten(1) * scale)
+
+    w, shifts = torch.randint(-128, 128, (64, 24), dtype=torch.int8), torch.tensor([4, 0, 9, -1]).char()
+    args = [x.to(DEVICE) for x in (torch.eye(64, dtype=BF16)[::5], w, shifts, torch.randn(96, dtype=BF16))]
+    with launches() as seen:
+        assert torch.equal(compiled(layer)(*args), layer(*args))
+    assert seen
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("name", ["words, assigned", "bytes, in halves", "words, reordered"])
 def test_the_binary_unpacks_in_pairs(name):

@@ -30,6 +30,8 @@ aten = torch.ops.aten
 
 
 def take_windows(workspace: Workspace) -> None:
+    if workspace.options.batch_invariant:  # That takes only what has a sum, and so an order to keep.
+        return
     for write in workspace.graph.find_nodes(op="call_function", target=aten.copy_.default):
         window, new = write.args[:2]
         if is_tensor(new) and len(new.users) == 1 and _is_a_window(window, new, write, workspace):
@@ -70,8 +72,9 @@ def _proposal(workspace: Workspace, window: Node, new: Node) -> Proposal:
         raise Unsupported("what it appends may have been overwritten by then")
     change, pricing = Change(), workspace.pricing(new)
     change.replace([new], change.launch(candidate, [new]))
-    two_copies_us = 2 * streaming_us(2 * size_bytes(window), pricing.target)
-    return Proposal(change, Price(pricing.us(change), two_copies_us, margins.LEVEL))
+    is_joined_anyway = any(not inside.issuperset(x.users) for x in inside if op_name(x) == "cat")
+    copies_us = (1 if is_joined_anyway else 2) * streaming_us(2 * size_bytes(window), pricing.target)
+    return Proposal(change, Price(pricing.us(change), copies_us, margins.LEVEL))
 
 
 def _keeps_its_value(node: Node, workspace: Workspace) -> bool:

@@ -74,16 +74,25 @@ Step of_type(Instruction& in) {
   return {};
 }
 
+template <class T>
+Step of_pairs(Instruction& in) {
+  auto on_each = [&](auto op) {
+    return lanewise<u32, u32, u32>(in, [op](u32 a, u32 b) {
+      return u32(u16(op(T(a), T(b)))) | u32(u16(op(T(a >> 16), T(b >> 16)))) << 16;
+    });
+  };
+  if (in.name == "add") return on_each([](T a, T b) { return a + b; });
+  if (in.name == "min") return on_each([](T a, T b) { return std::min(a, b); });
+  if (in.name == "max") return on_each([](T a, T b) { return std::max(a, b); });
+  return {};
+}
+
 }  // namespace
 
 Step decode_integer(Instruction& in) {
   Type type = in.take_type();
   if (!type.is_integer()) return {};
-  if (type.name.ends_with("x2")) {
-    if (in.name != "add") return {};
-    return lanewise<u32, u32, u32>(
-        in, [](u32 a, u32 b) { return ((a + b) & 0xffff) | ((a >> 16) + (b >> 16)) << 16; });
-  }
+  if (type.name.ends_with("x2")) return type.is_signed() ? of_pairs<i16>(in) : of_pairs<u16>(in);
   if (type.bits == 16) return type.is_signed() ? of_type<i16, i32>(in) : of_type<u16, u32>(in);
   if (type.bits == 32) return type.is_signed() ? of_type<i32, i64>(in) : of_type<u32, u64>(in);
   if (type.bits == 64)
