@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import os
 import tempfile
 import time
 from unittest import mock
@@ -30,20 +29,19 @@ class _Compiled(Exception):
 
 
 def _cold_seconds(backend, layers):
-    """Each of Inductor's kernels is compiled in one configuration, and none is timed."""
+    """Each of Inductor's kernels is compiled in one configuration, and none is timed.
+
+    This is the time by the clock, since a process's CPU time leaves out Inductor's pool of workers.
+    """
     model, tokens = _model(layers, "cuda")
-    began = time.process_time() + _children_seconds()
+    began = time.perf_counter()
     with (
         mock.patch.object(CachingAutotuner, "run", side_effect=_Compiled),
         mock.patch.object(Kernel, "__call__", side_effect=_Compiled),
         contextlib.suppress(_Compiled),
     ):
         torch.compile(model, backend=backend)(tokens)
-    return time.process_time() + _children_seconds() - began
-
-
-def _children_seconds():
-    return sum(os.times()[2:4])
+    return time.perf_counter() - began
 
 
 def _planning(layers):
@@ -75,7 +73,7 @@ def main():
     parser.add_argument("--layers", type=int, nargs="*", default=[3, 30, 300], help="for the pass alone")
     parser.add_argument("--cold-layers", type=int, default=30, help="for the whole compile")
     arguments = parser.parse_args()
-    print(f"LLaMA at the 135M size and {_TOKENS} tokens. Times are seconds of CPU.")
+    print(f"LLaMA at the 135M size and {_TOKENS} tokens. Times are in seconds, and planning's are of CPU.")
     for layers in arguments.layers:
         seconds, regions, launches = _in_fresh_process(_planning, layers)
         each = (
