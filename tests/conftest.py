@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import logging
 import os
@@ -36,6 +37,18 @@ def disassembles_only_where_it_tells(request):
 def pytest_configure():
     if gpu.target_here():
         torch.cuda.init()  # The virtual GPU wraps some functions, and has to before a test patches them.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test's cases, all but every third become slow. Core ones are left as they are."""
+    counts = collections.Counter()
+    for item in items:
+        marks_of_it = {mark.name for mark in item.iter_markers()}
+        if "sampled" in marks_of_it and marks_of_it.isdisjoint({"core", "slow"}):
+            if counts[item.function] % 3:
+                item.add_marker(pytest.mark.slow)
+            counts[item.function] += 1
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -40,6 +40,7 @@ def explain_layer(m, n, k, target="h100", dtype=torch.float16):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_a_fused_layer_fits(target, shape):
     report = explain_layer(*shape, target)
     # A product that is split along K has its epilogue in a second launch.

@@ -21,6 +21,7 @@ def test_matches_eager(name):
 
 @pytest.mark.numerical
 @each_program
+@pytest.mark.sampled
 def test_matches_eager_in_gluon(name):
     with launches() as seen:
         assert_matches_eager(CASES[name], "inductor_ext", OPTIONS | {"gluon": True})

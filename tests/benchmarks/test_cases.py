@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.cases.models import half_padded
 from benchmarks.parts import PARTS, cases_of
 from benchmarks.targets import TARGETS
+from inductor_ext import explain
 from inductor_ext.measure import accuracy, programs
 
 CASES = cases_of(PARTS, rehearsal=False)
@@ -17,12 +19,21 @@ def test_names_are_unique(rehearsal):
     assert len({case.name for case in cases}) == len(cases)
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("part", [part for part in PARTS if part != "encoder"])
 def test_every_case_runs_on_the_meta_device(part):
     for case in PARTS[part].cases:
         with torch.device("meta"):
             fn, args = case.function(), case.inputs()
         assert all(result.is_meta for result in tree_leaves(fn(*args)))
+
+
+def test_the_encoders_local_layer_is_ours():
+    """In eager it reads its mask's values, which the meta device does not have."""
+    pytest.importorskip("transformers")
+    case = half_padded(8, 2048, num_hidden_layers=2)
+    with torch.device("meta"):
+        report = explain(case.function(), case.inputs())
+    assert [kernel.kind for kernel in report.kernels].count("attention") == 1
 
 
 @pytest.mark.parametrize("fn", programs.INPUTS)

@@ -34,6 +34,7 @@ def run(path, **agenda):
     return status, output.getvalue()
 
 
+@pytest.mark.slow
 def test_it_recovers_the_rates_bars_the_wrong_kernel_and_changes_the_next_compile(tmp_path, monkeypatch):
     def decisions():
         bare = explain(F.linear, (meta(64, 4096), meta(4096, 4096)))

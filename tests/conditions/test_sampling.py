@@ -53,6 +53,7 @@ def test_by_default_the_logits_of_a_multinomial_are_not_stored(dynamic):
 
 @pytest.mark.numerical
 @pytest.mark.parametrize("draw", [by_multinomial, by_exponential_noise, by_gumbels_maximum])
+@pytest.mark.sampled
 def test_the_distribution_is_the_softmax(draw):
     x, weight, bias, temperature = inputs = head(1500)
     with launches() as seen:

@@ -40,6 +40,7 @@ def check_top(scoring, *inputs, k=5, largest=True, dynamic=None, stores_scores=F
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.sampled
 def test_by_default_a_search_stores_no_scores(dynamic):
     inputs = meta(256, 768, dtype=BF16), meta(10**6, 768, dtype=BF16)
     report = explain(lambda q, d: (q @ d.T).topk(10), inputs, dynamic=dynamic)

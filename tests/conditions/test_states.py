@@ -159,12 +159,12 @@ def test_a_convolution_of_a_tensor_with_itself():
     assert seen
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}])
-def test_a_convolution_that_is_written_out_costs_no_further_launch(options):
+def test_a_convolution_that_is_written_out_costs_no_further_launch():
     with torch.device("meta"):
-        report = explain(short_convolution, convolution_inputs(16, 8192)(), options=options)
-    assert report.kernels
-    assert options or report.totals.launches <= report.inductors_totals.launches
+        inputs = convolution_inputs(16, 8192)()
+    report = explain(short_convolution, inputs)
+    assert report.totals.launches <= report.inductors_totals.launches
+    assert explain(short_convolution, inputs, options={"batch_invariant": True}).kernels
 
 
 @pytest.mark.numerical

@@ -62,6 +62,7 @@ def best_matches(q, d):
         (gaussian, [(32768, 3)] * 3, F32, 1),
     ],
 )
+@pytest.mark.sampled
 def test_by_default_the_product_is_not_stored(fn, shapes, dtype, most_megabytes, dynamic):
     report = explain(fn, [meta(*shape, dtype=dtype) for shape in shapes], dynamic=dynamic)
     assert report.totals.peak_bytes <= most_megabytes * 2**20
@@ -204,6 +205,7 @@ def test_a_transposed_middle_layer_needs_every_row_of_the_first():
 
 @pytest.mark.numerical
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled
 def test_distances_that_the_library_computes_in_runs_of_rows(dynamic, monkeypatch):
     """Small integers make every distance exact, and many of them equal."""
 

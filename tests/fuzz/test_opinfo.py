@@ -15,6 +15,7 @@ def process():
 @pytest.mark.parametrize(
     "name", [pytest.param("remainder", marks=pytest.mark.slow), "argmax", "var_mean", "baddbmm"]
 )
+@pytest.mark.sampled
 def test_torchs_samples_match_eager(process, name):
     counts, faults = process.call(opinfo.run_samples, name, [torch.float32], 6)
     assert not faults

@@ -88,6 +88,7 @@ def training_step(rank, parallelise):
 @pytest.mark.parametrize(
     "parallelise", [pytest.param(data_parallel, marks=pytest.mark.slow), fully_sharded, tensor_parallel]
 )
+@pytest.mark.sampled
 def test_a_training_step_matches_one_process_with_every_product_ours(on_ranks, parallelise):
     assert on_ranks(training_step, parallelise) == [[2, 4]] * RANKS
 

@@ -104,6 +104,7 @@ def norm_step(x, w, b):
 
 
 @pytest.mark.parametrize("target", TARGETS_WITHOUT_FORM_TESTS)
+@pytest.mark.sampled
 def test_the_other_targets_compile(target):
     def fn(short, on_chip, long, few, *norm):
         return [softmax(x) for x in (short, on_chip, long, few)], on_chip.t().argmax(-1), norm_step(*norm)

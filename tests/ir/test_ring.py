@@ -148,6 +148,7 @@ def test_the_ring_is_priced_under_its_own_speed_limit(monkeypatch):
 @on_hopper
 @pytest.mark.numerical
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.sampled
 def test_fused_forms_run_on_the_ring(name):
     args = form_inputs(functools.partial(randn, std=0.25), 150, 256, 64)
     with languages() as seen:
@@ -162,6 +163,7 @@ def test_fused_forms_run_on_the_ring(name):
         for x in FORMS
     ],
 )
+@pytest.mark.sampled
 def test_fused_forms_fit_and_are_synchronised(name):
     kernels = explain(FORMS[name], form_inputs(meta, 4096, 2048, 128), options=GLUON).kernels
     assert kernels

@@ -26,6 +26,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("architecture", "mode"), CASES)
+@pytest.mark.sampled
 def test_a_model_is_accurate_in_fewer_launches_than_inductor(architecture, mode):
     comparison = compare(architecture, mode)
     assert not comparison.inaccurate

@@ -62,6 +62,7 @@ def assert_one_chain(report):
         pytest.param("1b", 1, 6, marks=pytest.mark.core),
     ],
 )
+@pytest.mark.sampled
 def test_a_layer_is_a_few_launches_that_fit_on_a_multiprocessor_in_pairs(size, rows, count, tmp_path):
     report = decoding(size, rows, tmp_path)
     assert_one_chain(report)

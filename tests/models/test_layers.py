@@ -68,6 +68,7 @@ def launches_of_a_layer(build, claim):
     ("claim", "dtype", "launches"),
     [("all", BF16, 5), pytest.param("all", F16, 5, marks=pytest.mark.slow), ("faster", BF16, 5)],
 )
+@pytest.mark.sampled
 def test_the_launches_of_a_llama_layer(claim, dtype, launches):
     assert launches_of_a_layer(functools.partial(prefill, llama, dtype=dtype), claim) == launches
 

@@ -70,6 +70,7 @@ SPLITS_K = pytest.mark.xfail(
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[SPLITS_K] * (x == "int8 weights")) for x in CONFIGS])
 @torch.no_grad()
+@pytest.mark.sampled
 def test_torchao_takes_fewer_launches_and_no_more_bytes(name):
     _, model = quantised(name, 4096, 14336, "meta")
     assert_cheaper_than_inductor(explain(model, (meta(32, 4096, dtype=BF16),)))
@@ -115,6 +116,7 @@ def test_a_mixture_of_experts_matches_eager(config, implementation):
 
 @pytest.mark.parametrize(("config", "implementation"), MIXTURES)
 @torch.no_grad()
+@pytest.mark.sampled
 def test_a_mixture_takes_fewer_launches_and_no_more_bytes(config, implementation):
     with torch.device("meta"):
         sizes = (4096, 14336, 8) if config is transformers.MixtralConfig else (2048, 768, 128)

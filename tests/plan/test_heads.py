@@ -78,6 +78,7 @@ def test_scoring_stores_no_logits(name):
 
 
 @pytest.mark.parametrize("name", [name for name in LOSSES if name != "with entropy"])
+@pytest.mark.sampled
 def test_a_loss_without_gradients_stores_no_logits(name):
     args = inputs(vocabulary=601)
     with launches() as seen:
@@ -125,6 +126,7 @@ def test_a_label_out_of_range_is_caught(name):
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=MARKS.get(x, ())) for x in LOSSES])
+@pytest.mark.sampled
 def test_training_in_pieces(name):
     trains_head = name != "unreduced, from shifted states"
     seen = assert_trains(LOSSES[name], compiled(LOSSES[name], chunk_loss=True), inputs(), trains_head)
@@ -193,6 +195,7 @@ def large_step(name, mode):
         ("plain", "trains the head", True, 0.2 + (2 + 4) * VOCABULARY * WIDTH / LOGITS_BYTES),
     ],
 )
+@pytest.mark.sampled
 def test_the_peak_at_a_real_size(name, mode, chunk_loss, most):
     report = explain(*large_step(name, mode), options={"chunk_loss": chunk_loss})
     assert report.totals.peak_bytes <= most * LOGITS_BYTES
@@ -215,6 +218,7 @@ def peak_on_the_virtual_gpu(options):
 
 
 @pytest.mark.parametrize(("options", "most"), [({}, 1.1), ({"chunk_loss": True}, 0.2)])
+@pytest.mark.sampled
 def test_the_virtual_gpus_allocations_agree(options, most):
     peak_bytes = gpu.call(peak_on_the_virtual_gpu, options)
     assert peak_bytes <= most * 2 * 2048 * 4096

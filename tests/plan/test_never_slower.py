@@ -74,6 +74,7 @@ def programs(first, stop):
 
 
 @pytest.mark.parametrize("first", range(0, 30, 10))
+@pytest.mark.sampled
 def test_random_programs(first):
     reports = {seed: report_of(source) for seed, source in programs(first, first + 10).items()}
     assert any(report.kernels for report in reports.values())

@@ -87,6 +87,7 @@ def test_the_second_stage_rotates_and_writes_the_cache():
 
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("name", ["gated", "siblings with rotary", "residual", "a norm of each head"])
+@pytest.mark.sampled
 def test_at_full_size_each_is_one_matmul_that_fills_the_chip(name, rows):
     matmul, *rest = explain(FORMS[name], form_inputs(meta, rows, 4096, 128), options={"claim": "all"}).kernels
     assert matmul.grid[0] >= 0.85 * 132

@@ -24,6 +24,7 @@ def on_meta(architecture, layers=1):
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+@pytest.mark.sampled
 def test_a_mixture_of_experts_on_the_meta_device(name):
     sizes = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     with torch.no_grad():

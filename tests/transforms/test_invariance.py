@@ -46,6 +46,7 @@ PROGRAMS = [linear, rms_norm, layer_norm, gated_mlp]
 
 @pytest.mark.parametrize("dynamic", [False, None])
 @pytest.mark.parametrize("fn", PROGRAMS)
+@pytest.mark.sampled
 def test_a_row_has_the_same_bits_in_any_batch(fn, dynamic):
     x, w, v = randn(max(ROWS), 72, dtype=BF16), weight(72, 88, BF16), weight(72, 88, BF16)
     run = compiled(fn, dynamic, batch_invariant=True, claim="faster")
@@ -62,6 +63,7 @@ def test_a_row_has_the_same_bits_in_any_batch(fn, dynamic):
     [(lambda x, w: x @ w, 2048, 2200), (lambda x, w: x.square().sum(-1), 70000, 270)],
     ids=["split K", "split row"],
 )
+@pytest.mark.sampled
 def test_the_bits_follow_the_batch_only_without_the_option(fn, depth, many, invariant):
     """One row's sum is split over blocks, and that of many rows is not. Float32 shows the order."""
     x, w = randn(many, depth, dtype=F32), weight(depth, 16, F32)
@@ -100,6 +102,7 @@ def test_the_users_own_cast_before_a_bias_still_rounds(dtype, narrow):
 
 @pytest.mark.parametrize("width", [4096, 1001])
 @pytest.mark.parametrize("fn", PROGRAMS)
+@pytest.mark.sampled
 def test_one_binary_serves_every_row_count(fn, width):
     def binaries(rows):
         args = meta(rows, width), meta(width, 2048), meta(width, 2048)
@@ -112,6 +115,7 @@ def test_one_binary_serves_every_row_count(fn, width):
 
 
 @pytest.mark.parametrize("columns", [33, 3000, 70001])
+@pytest.mark.sampled
 def test_a_sums_order_does_not_follow_the_layout(columns):
     x = randn(3, columns + 1, dtype=F32)[:, 1:]
     run = compiled(lambda x: (x.sum(-1), x.softmax(-1)), dynamic=False, batch_invariant=True)
