@@ -216,6 +216,13 @@ def view_source(node: Node) -> Node | None:
     return source if op_name(node) in _VIEWS else None
 
 
+def view_base(node: Node) -> Node:
+    """What lies behind all of a node's views, or the node itself."""
+    while source := view_source(node):
+        node = source
+    return node
+
+
 def final_readers(users: Iterable[Node]) -> Iterator[Node]:
     """These nodes, with each view among them replaced by whatever reads it in the end."""
     pending = list(users)

@@ -25,7 +25,7 @@ from inductor_ext.fx.nodes import (
 )
 from inductor_ext.fx.pointwise import FILLS
 from inductor_ext.fx.reductions import is_reduction, operand_of, reduced_dims
-from inductor_ext.fx.views import final_readers, view_source
+from inductor_ext.fx.views import final_readers, view_base, view_source
 from inductor_ext.region.candidate import hint
 from inductor_ext.region.dtypes import DType
 from inductor_ext.region.op import LAUNCH
@@ -112,9 +112,7 @@ def _is_loaded(node: Node) -> bool:
 
 def _behind_other_views(node: Node) -> Node:
     while op_name(node) in _OTHER_VIEWS:
-        node = node.all_input_nodes[0]
-        while source := view_source(node):
-            node = source
+        node = view_base(node.all_input_nodes[0])
     return node
 
 

@@ -33,7 +33,8 @@ def must_lie_apart(region: Region, sizes: Sequence[int]) -> Apart:
         for tensor in region.tensors
     ]
     pairs = ((x, y) for y in written for x in (*range(len(region.inputs)), *written) if x < y)
-    return tuple((x, y, -span_bytes[y], span_bytes[x]) for x, y in pairs if (x, y) not in _updates(region))
+    updates = _updates(region)
+    return tuple((x, y, -span_bytes[y], span_bytes[x]) for x, y in pairs if (x, y) not in updates)
 
 
 def _updates(region: Region) -> list[tuple[int, int]]:
@@ -44,7 +45,7 @@ def _updates(region: Region) -> list[tuple[int, int]]:
 
 def kept_apart(launch: Launcher, region: Region, apart: Apart) -> Launcher:
     """A launch that first looks for overlaps. A shortcut has that test in it already."""
-    written = {y for _, y, _, _ in apart}
+    written, updates = {y for _, y, _, _ in apart}, _updates(region)
 
     @functools.wraps(launch)
     def checked(tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
@@ -52,7 +53,7 @@ def kept_apart(launch: Launcher, region: Region, apart: Apart) -> Launcher:
         if not clashes:
             launch(tensors, addresses)
             return
-        clashing = {position for pair in (*clashes, *_updates(region)) for position in pair}
+        clashing = {position for pair in (*clashes, *updates) for position in pair}
         copies = [_copy(each) if position in clashing else each for position, each in enumerate(tensors)]
         # Destinations that overlap each other are written by one launch each, while the rest go to copies.
         for turn in sorted(clashing.intersection(written)):

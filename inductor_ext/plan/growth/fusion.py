@@ -24,7 +24,7 @@ from inductor_ext.fx.pointwise import FILLS, inlined_length, is_pointwise
 from inductor_ext.fx.reductions import is_reduction
 from inductor_ext.fx.scatter import COLUMN_WRITES, SLICE_WRITES, chosen_columns
 from inductor_ext.fx.sizes import Sizes
-from inductor_ext.fx.views import view_of, view_source, written_slice
+from inductor_ext.fx.views import view_base, view_of, view_source, written_slice
 from inductor_ext.plan.baseline import forced_into_memory, inductor_would_inline
 from inductor_ext.region.ops import MOST_INLINED, OPS
 from inductor_ext.region.reach import reachable
@@ -221,9 +221,7 @@ def _is_a_samplers_noise(node: Node) -> bool:
 
 
 def _is_constant(node: Node) -> bool:
-    while source := view_source(node):
-        node = source
-    return op_name(node) in FILLS
+    return op_name(view_base(node)) in FILLS
 
 
 def is_computable(node: Node, most_pieces: int = _MOST_PIECES) -> bool:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from inductor_ext.fx.nodes import SIZE_QUERIES, fake, op_name
 from inductor_ext.fx.sizes import Sizes
-from inductor_ext.fx.views import final_readers, view_source
+from inductor_ext.fx.views import final_readers, view_base
 from inductor_ext.region.candidate import Candidate
 from inductor_ext.transforms.overwriting import may_update
 
@@ -27,16 +27,11 @@ def with_states_in_place(
         is_alike = is_dense and (fake(state).dtype, sizes.shape(state)) == (fake(new).dtype, sizes.shape(new))
         readers = {x for x in final_readers(state.users) if op_name(x) not in SIZE_QUERIES} - {write}
         is_private = state.op == "placeholder" and readers <= set(inside) and state in candidate.inputs
-        is_read_once = not any(_is_a_view_of(x, state) for x in candidate.inputs)
+        is_read_once = not any(x is not state and view_base(x) is state for x in candidate.inputs)
         is_possible = is_alike and is_private and is_read_once
         if is_possible and may_update(candidate.region, position, candidate.inputs.index(state)):
             candidate, outputs[position] = candidate.updating(state, position), new
     return candidate, outputs
-
-
-def _is_a_view_of(node: Node, base: Node) -> bool:
-    source = view_source(node)
-    return source is not None and (source is base or _is_a_view_of(source, base))
 
 
 def _only_write_of(node: Node, inside: Collection[Node]) -> Node | None:
