@@ -177,3 +177,15 @@ def test_a_number_is_copied_into_a_state():
     with launches() as seen:
         compiled(fn)(randn(3, 40), state)
     assert seen and (state == 2).all()
+
+
+@pytest.mark.virtual_gpu
+def test_a_window_keeps_a_lossy_cast_of_what_it_appends():
+    """Through FP8, since torch 2.11 erases a round trip through 16 bits before our pass."""
+
+    def step(window, x):
+        return window.copy_(torch.cat([window, x.to(torch.float8_e4m3fn).float()], -1)[..., 1:])
+
+    recorded = run(lambda: (step, [randn(5, 70, n, dtype=F32) for n in (4, 1)]))
+    assert kinds(recorded) == ["copy"]
+    assert torch.equal(recorded.result, recorded.eager)
